@@ -1,0 +1,1 @@
+"""Other toolkits' files. Their names for things appear nowhere else."""

@@ -1,0 +1,1 @@
+"""The typed settings of a run, and reading them from YAML."""

@@ -1,0 +1,85 @@
+"""The whole config of a run that trains a CTC speech recogniser."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from halfstep.config.features import AugmentConfig, FeatureConfig
+from halfstep.config.jasper import Initializer, JasperConfig
+from halfstep.config.section import Probability, Section
+from halfstep.config.training import TrainingConfig
+
+
+class CtcModelConfig(Section):
+    """With a vocabulary, all that is needed to rebuild a recogniser."""
+
+    features: FeatureConfig = FeatureConfig()
+    encoder: JasperConfig
+    head_init: Initializer = "xavier_uniform"
+
+
+class VocabularyConfig(Section):
+    kind: Literal["characters", "sentencepiece"] = "characters"
+    labels: list[str] | None = None
+    """The characters; learnt from the training text if absent."""
+    path: str | None = None
+    """A SentencePiece model, or a folder with `tokenizer.model`; learnt from the training text if absent."""
+    algorithm: Literal["unigram", "bpe", "word"] = "unigram"
+    size: PositiveInt = 1024
+    """The most pieces to learn; fewer if the text has too few."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.labels is not None:
+            repeated = sorted({label for label in self.labels if self.labels.count(label) > 1})
+            if repeated:
+                raise ValueError(f"the labels {repeated} are listed more than once; list each once")
+            if not self.labels or "" in self.labels:
+                raise ValueError("the labels must be a list of characters, none of them empty")
+        return self
+
+
+class SpeechSplit(Section):
+    manifests: list[str] = []
+    batch_size: PositiveInt = 32
+    """Utterances in a micro-batch."""
+    min_duration: NonNegativeFloat | None = None
+    max_duration: PositiveFloat | None = None
+    max_clips: PositiveInt | None = None
+    """Use only the first clips that pass the duration limits."""
+    trim_silence: bool = False
+    """Cut off both ends where they are 60 dB below the loudest part."""
+    channel: NonNegativeInt | None = None
+    """The channel to use; all are averaged if absent."""
+    limit_batches: NonNegativeInt | Probability | None = None
+    """Batches for each device in an epoch if a whole number, else the share of the epoch."""
+
+
+class TrainSplit(SpeechSplit):
+    shuffle: bool = True
+    drop_last: bool = False
+    """Leave out an epoch's short last micro-batch."""
+
+
+class SpeechData(Section):
+    train: TrainSplit = TrainSplit()
+    val: SpeechSplit = SpeechSplit()
+    test: SpeechSplit = SpeechSplit()
+    """Scored once, after training."""
+    hold_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of the training clips to validate on when `val` has no manifest."""
+    workers: NonNegativeInt | None = None
+    """Threads that decode audio, at most one for each core. They never change a result."""
+    clean_up_scoring: bool = True
+    """Ignore case and punctuation when comparing transcripts."""
+
+
+class CtcConfig(TrainingConfig):
+    task: Literal["ctc"] = "ctc"
+    model: CtcModelConfig
+    vocabulary: VocabularyConfig = VocabularyConfig()
+    data: SpeechData = SpeechData()
+    augment: AugmentConfig = AugmentConfig()
+    loss_per: Literal["utterance", "token", "utterance_token", "step"] = "utterance"
+    """What the summed loss is divided by. `utterance_token` averages each utterance's loss per token;
+    `step` leaves the sum as it is."""

@@ -1,0 +1,74 @@
+"""Settings of the mel features and of the augmentation of speech."""
+
+from typing import Literal, Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from halfstep.config.section import Probability, Section
+
+
+class FeatureConfig(Section):
+    sample_rate: PositiveInt = 16000
+    window_samples: PositiveInt = 320
+    hop_samples: PositiveInt = 160
+    fft_size: PositiveInt = 512
+    window: Literal["hann", "hamming", "blackman", "bartlett", "none"] = "hann"
+    mels: PositiveInt = 64
+    low_hz: NonNegativeFloat = 0.0
+    high_hz: PositiveFloat | None = None
+    """The top of the highest mel band; half the sample rate if absent."""
+    equal_area_filters: bool = True
+    """Scale each mel filter to the same area (Slaney's normalisation)."""
+    preemphasis: NonNegativeFloat = 0.97
+    power: PositiveFloat = 2.0
+    """The exponent of the spectrum's magnitude."""
+    log: bool = True
+    log_guard: NonNegativeFloat = 2.0**-24
+    log_guard_mode: Literal["add", "clamp"] = "add"
+    normalize: Literal["per_feature", "all_features", "none"] = "per_feature"
+    """Mean and deviation are taken over each clip."""
+    dither: NonNegativeFloat = 1e-5
+    """The deviation of the noise added to the samples, in training only."""
+    edges: Literal["zeros", "reflect"] = "zeros"
+    """`zeros`: a clip has samples // hop frames. `reflect`: it is mirrored at its ends and has one more."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.window_samples > self.fft_size:
+            raise ValueError(
+                f"the window ({self.window_samples} samples) is longer than the FFT ({self.fft_size}); "
+                "use a larger FFT"
+            )
+        if self.low_hz >= (self.high_hz or self.sample_rate / 2):
+            raise ValueError("the lowest mel frequency must be below the highest")
+        return self
+
+
+class MaskConfig(Section):
+    """SpecAugment. Each mask's size is drawn up to its width, and shrinks to fit a short clip."""
+
+    freq_masks: NonNegativeInt = 0
+    freq_width: NonNegativeInt = 10
+    time_masks: NonNegativeInt = 0
+    time_width: NonNegativeInt | Probability = 10
+    """In frames if a whole number, else as a share of the clip."""
+    rect_masks: NonNegativeInt = 0
+    rect_freq: NonNegativeInt = 20
+    rect_time: NonNegativeInt = 5
+    value: float = 0.0
+    """What frequency and time masks are filled with; rectangles are filled with zero."""
+
+
+class SpeedConfig(Section):
+    """Speed perturbation: a clip is resampled to a drawn multiple of its length."""
+
+    probability: Probability = 1.0
+    min_stretch: PositiveFloat = 0.9
+    max_stretch: PositiveFloat = 1.1
+    choices: NonNegativeInt = 5
+    """How many evenly spaced stretches to draw from; 0 draws from the whole range."""
+
+
+class AugmentConfig(Section):
+    masks: MaskConfig = MaskConfig()
+    speed: SpeedConfig | None = None

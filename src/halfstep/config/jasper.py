@@ -1,0 +1,68 @@
+"""Settings of the Jasper family of encoders: Jasper, QuartzNet and Citrinet."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from halfstep.config.section import DropoutRate, Section
+
+Activation = Literal["identity", "relu", "hardtanh", "selu", "silu", "gelu"]
+Initializer = Literal[
+    "xavier_uniform",
+    "xavier_normal",
+    "kaiming_uniform",
+    "kaiming_normal",
+    "tds_uniform",
+    "tds_normal",
+    "torch",
+]
+
+
+class JasperBlockConfig(Section):
+    channels: PositiveInt
+    kernel: PositiveInt
+    """An odd number of frames."""
+    repeat: PositiveInt = 1
+    stride: PositiveInt = 1
+    stride_last: bool = False
+    """Stride in the last repeat only, not in each."""
+    dilation: PositiveInt = 1
+    lookahead: NonNegativeInt | None = None
+    """How many of the kernel's taps lie in the future; half of them if absent."""
+    separable: bool = False
+    groups: PositiveInt = 1
+    """Groups of the channel-mixing convolution; channels are shuffled after it."""
+    heads: PositiveInt | None = None
+    """Depthwise filters that the channels share in turn; one for each channel if absent."""
+    dropout: DropoutRate = 0.0
+    residual: Literal["none", "input", "dense"] = "none"
+    """`dense` also connects the inputs of the dense blocks that directly precede this one."""
+    residual_merge: Literal["add", "max"] = "add"
+    squeeze_excite: PositiveInt | None = None
+    """The reduction ratio of a squeeze-and-excite gate over the whole clip; no gate if absent."""
+
+    @property
+    def total_stride(self) -> int:
+        return self.stride if self.stride_last else self.stride**self.repeat
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.kernel % 2 == 0:
+            raise ValueError(f"the kernel must be odd; use {self.kernel + 1}")
+        if self.stride > 1 and self.dilation > 1:
+            raise ValueError("a block can have a stride or a dilation above 1, not both")
+        if self.lookahead is not None and self.lookahead >= self.kernel:
+            raise ValueError(f"the lookahead must be smaller than the kernel ({self.kernel})")
+        if self.squeeze_excite and self.squeeze_excite > self.channels:
+            raise ValueError(f"the squeeze-and-excite ratio must not exceed the channels ({self.channels})")
+        return self
+
+
+class JasperConfig(Section):
+    kind: Literal["jasper"] = "jasper"
+    blocks: list[JasperBlockConfig] = Field(min_length=1)
+    activation: Activation = "relu"
+    norm: Literal["batch", "group", "instance", "layer"] = "batch"
+    norm_groups: PositiveInt | None = None
+    """Groups of the `group` norm; one for each channel if absent."""
+    init: Initializer = "xavier_uniform"

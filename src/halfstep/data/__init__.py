@@ -1,0 +1,1 @@
+"""Manifests, audio, text, vocabularies and the batch plan."""

@@ -1,0 +1,13 @@
+"""The errors that a user can cause. The command line prints them without a traceback."""
+
+
+class UserError(Exception):
+    """A mistake in a user's files or settings. The message names the place, the cause and the remedy."""
+
+
+class AudioError(UserError):
+    """One recording cannot be used. Work on the others can go on."""
+
+
+class TrainingError(Exception):
+    """A run cannot go on although its inputs were in order, as when it diverges."""

@@ -1,0 +1,73 @@
+"""Notes, warnings and progress bars, all on standard error."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+T = TypeVar("T")
+
+# Markup is off because messages quote users' text and paths.
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+logger = logging.getLogger("halfstep")
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        console.print(record.getMessage(), style="yellow" if is_warning else None)
+
+
+logger.addHandler(_ConsoleHandler())
+logger.setLevel(logging.INFO)
+logger.propagate = False
+
+
+def say(text: str) -> None:
+    """Report an ordinary fact about the work in hand."""
+    logger.info(text)
+
+
+def note(text: str) -> None:
+    """Report something that halfstep chose or adapted for the user."""
+    logger.info("note: %s", text)
+
+
+def warn(text: str) -> None:
+    logger.warning("warning: %s", text)
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 clip`, `1,200 clips`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(lines: Sequence[str], most: int = 20) -> str:
+    """Indented lines to follow a message, with a count of those beyond `most`."""
+    shown = [*lines[:most], f"... and {len(lines) - most:,} more"] if len(lines) > most else lines
+    return "".join(f"\n  {line}" for line in shown)
+
+
+def progress_bar() -> Progress:
+    """A bar that shows on terminals only and vanishes when it is done."""
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=2,
+        disable=not (console.is_terminal and logger.isEnabledFor(logging.INFO)),
+    )
+
+
+def tracked(items: Iterable[T], description: str, total: int | None = None) -> Iterator[T]:
+    with progress_bar() as bar:
+        task = bar.add_task(description, total=total)
+        for item in items:
+            yield item
+            bar.advance(task)

@@ -1,0 +1,1 @@
+"""Loss, metrics and inference for each kind of model."""
