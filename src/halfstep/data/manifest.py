@@ -1,0 +1,277 @@
+"""Reading and writing manifests: one JSON object a line, each naming a recording and its transcript."""
+
+import codecs
+import io
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TextIO
+
+from halfstep.data.paths import PathResolver
+from halfstep.errors import UserError
+from halfstep.messages import counted, listed
+
+MAX_LINE_CHARACTERS = 4_000_000
+AUDIO_KEYS = ("audio_filepath", "audio_filename", "audio_file")
+EXPECTED_FORM = (
+    "A manifest is UTF-8 text with one JSON object on each line, such as\n"
+    '  {"audio_filepath": "clips/0001.wav", "duration": 2.5, "text": "hello world"}'
+)
+_HEAD_BYTES = 4096
+_PADDING = " \t\r\n\ufeff\u00a0\x1a"  # Joining files leaves byte-order marks and end-of-file marks inside.
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_parse_json = json.JSONDecoder(strict=False).decode
+
+
+@dataclass(frozen=True, slots=True)
+class Utterance:
+    """A stretch of a recording, in seconds. Without a duration it runs to the end."""
+
+    path: str
+    offset: float = 0.0
+    duration: float | None = None
+    text: str | None = None
+    manifest: str | None = None
+    line: int = 0
+    fields: dict[str, Any] = field(default_factory=dict, hash=False)
+    """The line's whole record, as written."""
+
+    @property
+    def where(self) -> str:
+        """`train.json, line 812: clips/0811.wav`."""
+        if self.manifest is None:
+            return self.path
+        folder = f"{Path(self.manifest).absolute().parent}{os.sep}"
+        return f"{self.manifest}, line {self.line}: {self.path.removeprefix(folder)}"
+
+
+class _LineError(Exception):
+    """Lines with the same cause are reported together, with the detail of the first."""
+
+    def __init__(self, cause: str, detail: str = "") -> None:
+        self.cause, self.detail = cause, detail
+
+
+def iter_manifest(path: str | Path, *, need_text: bool) -> Iterator[Utterance]:
+    """Yield the good lines as they are read, then raise one error for all the bad ones."""
+    manifest = str(Path(path).expanduser())
+    resolver = PathResolver(manifest)
+    bad_lines: dict[str, list[int]] = {}
+    details: dict[str, str] = {}
+    for number, line in _numbered_lines(manifest):
+        try:
+            record = _parse_record(line)
+            yield Utterance(
+                path=resolver.resolve(_audio_path(record)),
+                offset=_seconds(record, "offset") or 0.0,
+                duration=_seconds(record, "duration") or None,  # To NeMo too, 0 is the whole recording.
+                text=_text(record, resolver, need_text),
+                manifest=manifest,
+                line=number,
+                fields=record,
+            )
+        except _LineError as error:
+            bad_lines.setdefault(error.cause, []).append(number)
+            details.setdefault(error.cause, error.detail)
+    if bad_lines:
+        faults = [_describe(cause, numbers, details[cause]) for cause, numbers in bad_lines.items()]
+        count = counted(sum(map(len, bad_lines.values())), "line")
+        raise UserError(f"{manifest} has {count} that cannot be used:{listed(faults)}\n{EXPECTED_FORM}")
+
+
+def read_manifests(
+    paths: Iterable[str | Path], *, need_text: bool, keep_fields: bool = True
+) -> list[Utterance]:
+    """All lines of all the manifests, in order. One error covers the faults of them all."""
+    utterances: list[Utterance] = []
+    faults = []
+    for path in paths:
+        try:
+            for utterance in iter_manifest(path, need_text=need_text):
+                utterances.append(utterance if keep_fields else replace(utterance, fields={}))
+        except UserError as error:
+            faults.append(str(error))
+    if faults:
+        raise UserError("\n".join(faults))
+    return utterances
+
+
+def write_manifest(path: str | Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with Path(path).open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def looks_like_manifest(path: str | Path) -> bool:
+    """Whether the file is meant as a manifest. It may be a faulty one: reading it then says what is wrong."""
+    path = Path(path).expanduser()
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    except OSError:
+        return False
+    # Without their zero bytes, the keys read the same in every encoding.
+    text = head.replace(b"\0", b"").decode("ascii", "ignore").lstrip()
+    keys = "|".join(AUDIO_KEYS)
+    has_record = re.search(rf"""^[\[{{][^{{]*{{?[^{{]*["']({keys}|duration|text)["']\s*:""", text, re.M)
+    return bool(has_record or re.match(rf"""([\w" ]*[,;\t])*"?({keys})"?[,;\t\r\n]""", text))
+
+
+def _numbered_lines(manifest: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank."""
+    try:
+        with Path(manifest).open("rb") as file:
+            head = file.peek(_HEAD_BYTES)[:_HEAD_BYTES]
+            encoding = _encoding(head)
+            if fault := _wrong_form(head, encoding):
+                raise UserError(f"{manifest} {fault}. {EXPECTED_FORM}")
+            with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
+                yield from _bounded_lines(text, manifest)
+    except FileNotFoundError:
+        tried = Path(manifest).absolute()
+        raise UserError(f"the manifest {manifest} does not exist (tried {tried}). Check the path.") from None
+    except IsADirectoryError:
+        raise UserError(f"{manifest} is a folder. Name the manifest file itself. {EXPECTED_FORM}") from None
+    except OSError as error:
+        raise UserError(f"the manifest {manifest} cannot be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise UserError(f"{manifest} is damaged UTF-16 or UTF-32 text. Save it again as UTF-8.") from None
+
+
+def _bounded_lines(text: TextIO, manifest: str) -> Iterator[tuple[int, str]]:
+    is_empty = True
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
+        if len(line) > MAX_LINE_CHARACTERS:
+            raise UserError(
+                f"{manifest}, line {number} is longer than {MAX_LINE_CHARACTERS:,} characters, the limit. "
+                f"{EXPECTED_FORM}"
+            )
+        if line := line.strip(_PADDING):
+            is_empty = False
+            yield number, line
+    if is_empty:
+        raise UserError(f"{manifest} is empty. {EXPECTED_FORM}")
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+
+
+def _wrong_form(head: bytes, encoding: str) -> str | None:
+    """What the file is, if its start shows that no line of it will do."""
+    text = head.decode(encoding, "replace").lstrip(_PADDING)
+    if re.match(rb"RIFF|RF64|FORM|fLaC|OggS|ID3|NIST_1A|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]|....ftyp", head, re.S):
+        return "is an audio file, not a manifest. List it in a manifest"
+    if head.startswith((b"\x1f\x8b", b"PK\x03\x04")):
+        return "is a compressed file or a workbook, not a manifest. Unpack or convert it"
+    if re.match("\0*{\0", text):
+        return "is UTF-16 or UTF-32 text without a byte-order mark. Save it as UTF-8"
+    if re.search("^{.*}", text, re.M) and not text.startswith("["):
+        return None
+    if "\0" in text:
+        return "is a binary file, not a manifest"
+    if re.match(r"\[\s*[{\]]", text):
+        return "is one JSON array, from line 1. Write its items one to a line, as `jq -c '.[]'` does"
+    if re.match(r"{\s*\n", text):
+        return "has JSON spread over several lines, from line 1. Join each object's lines, as `jq -c .` does"
+    if "{" not in text and re.match(r".*[,;\t|]", text):
+        return "is a table (CSV or TSV), not a manifest. Write each row as a JSON object"
+    return None
+
+
+def _parse_record(line: str) -> dict[str, Any]:
+    if not line.isascii() and (stray := _SURROGATE.search(line)):
+        byte = ord(stray[0]) & 0xFF
+        cause = "not UTF-8, but an encoding such as Windows-1252 or Latin-1; save the file as UTF-8"
+        raise _LineError(cause, f"byte 0x{byte:02X} at column {stray.start() + 1}")
+    try:
+        record = _parse_json(line)
+    except json.JSONDecodeError as error:
+        cause = "not valid JSON"
+        if "escape" in error.msg:
+            cause += "; in paths, use forward slashes or double each backslash"
+        raise _LineError(cause, f"{error.msg.removesuffix(' at')} at column {error.colno}") from None
+    except (RecursionError, ValueError):
+        raise _LineError("nested too deeply, or with a number of thousands of digits") from None
+    if not isinstance(record, dict):
+        raise _LineError("not a JSON object", _shown(record))
+    return record
+
+
+def _audio_path(record: dict[str, Any]) -> str:
+    for key in AUDIO_KEYS:
+        if (path := record.get(key)) is None:
+            continue
+        if not isinstance(path, str) or not path.strip() or "\0" in path:
+            raise _LineError(f'"{key}" must be the path of one file', _shown(path))
+        if re.match(r"\w{2,}://", path):
+            raise _LineError(f'"{key}" is a URL; download the file and give its path', _shown(path))
+        return path
+    raise _LineError('no "audio_filepath"', f"it has {_shown(list(record))}")
+
+
+def _seconds(record: dict[str, Any], key: str) -> float | None:
+    value = record.get(key)
+    if value is None or value == "":
+        return None
+    try:
+        seconds = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        seconds = math.nan
+    if not 0 <= seconds < math.inf:
+        raise _LineError(f'"{key}" must be a number of seconds, 0 or more, such as 2.5', _shown(value))
+    return seconds
+
+
+def _text(record: dict[str, Any], resolver: PathResolver, is_needed: bool) -> str | None:
+    text = record.get("text")
+    try:
+        if text is None and record.get("text_filepath") is not None:
+            text = _read_transcript(resolver.resolve(str(record["text_filepath"])))
+        if text is None:
+            text = record.get("normalized_text")
+        if text is None:
+            raise _LineError('no "text", which training and scoring need', f"it has {_shown(list(record))}")
+        if not isinstance(text, str):
+            raise _LineError('"text" must be a string in double quotes', _shown(text))
+        if not text.isascii() and _SURROGATE.search(text):
+            raise _LineError('"text" has half of a \\u surrogate pair; write it again as UTF-8', ascii(text))
+    except _LineError:
+        if is_needed:
+            raise
+        return None
+    return text
+
+
+def _read_transcript(path: str) -> str:
+    try:
+        data = Path(path).read_bytes()
+        return " ".join(data.decode(_encoding(data)).lstrip("\ufeff").split())
+    except (OSError, ValueError):
+        raise _LineError('"text_filepath" must name a UTF-8 text file that exists', f"tried {path}") from None
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def _describe(cause: str, numbers: list[int], detail: str) -> str:
+    """`lines 2, 7-90: cause (line 2: detail)`."""
+    if len(numbers) == 1:
+        return f"line {numbers[0]}: {cause}" + (f" ({detail})" if detail else "")
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    spans = (f"{run[0]}-{run[-1]}" if len(run) > 5 else ", ".join(map(str, run)) for run in runs)
+    return f"lines {', '.join(spans)}: {cause}" + (f" (line {numbers[0]}: {detail})" if detail else "")

@@ -1,0 +1,76 @@
+"""What it takes to read MP3 files through libsndfile quietly and in full."""
+
+import ctypes
+import os
+import platform
+import re
+import statistics
+import threading
+from functools import cache
+from typing import BinaryIO, Literal
+
+
+def is_mp3(head: bytes) -> bool:
+    return re.match(rb"ID3|\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]", head) is not None
+
+
+def known_length(file: BinaryIO) -> Literal["stated", "estimated", "unknown"]:
+    """How far libsndfile's count of frames can be trusted. It never reads beyond that count.
+
+    Without a header that states the length, it goes by the first frame's bit rate, which is close only
+    if all frames have that rate.
+    """
+    file.seek(0)
+    tag = file.read(10)
+    tag_size = sum(byte << 7 * place for place, byte in enumerate(reversed(tag[6:])))
+    file.seek(10 + tag_size if tag.startswith(b"ID3") else 0)
+    stream = file.read(32768).lstrip(b"\0")
+    if re.search(b"Xing|Info", stream[:48]):
+        return "stated"
+    if len(stream) < 4:
+        return "unknown"
+    # Frames of one bit rate start alike, but for a padding bit, and differ in size by at most that byte.
+    starts = (re.escape(stream[:2] + bytes([stream[2] & ~2 | padding])) for padding in (0, 2))
+    *sizes, last = map(len, re.split(b"|".join(starts), stream)[1:])
+    is_constant = sizes and max(sizes) <= statistics.median(sizes) + 1 and last < len(stream) / 2
+    return "estimated" if is_constant else "unknown"
+
+
+class _MutedDecoder:
+    """Keeps libmpg123 from printing, as it does after seeks in healthy files and at unusual tags.
+
+    libsndfile has no switch for that. glibc lets a program point C's `stderr` stream elsewhere, which
+    leaves file descriptor 2, and so everything that Python's threads print, as it is.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+
+    def __enter__(self) -> None:
+        self._count(+1)
+
+    def __exit__(self, *exception: object) -> None:
+        self._count(-1)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self._users += change
+            if streams := _c_streams():
+                stderr, usual, silent = streams
+                stderr.value = silent if self._users else usual
+
+
+@cache
+def _c_streams() -> tuple[ctypes.c_void_p, int | None, int] | None:
+    """C's `stderr` variable, its usual value, and a stream that leads nowhere."""
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    libc = ctypes.CDLL(None)
+    libc.fopen.restype = ctypes.c_void_p
+    stderr = ctypes.c_void_p.in_dll(libc, "stderr")
+    silent = libc.fopen(os.devnull.encode(), b"we")
+    return (stderr, stderr.value, silent) if silent else None
+
+
+muted_decoder = _MutedDecoder()

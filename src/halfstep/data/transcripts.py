@@ -1,0 +1,99 @@
+"""Checks that a model can learn a split's transcripts: that it has their characters, and frames for them."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+from halfstep.data.corpus import Clip
+from halfstep.data.vocabulary import CharacterVocabulary, Vocabulary
+from halfstep.errors import UserError
+from halfstep.messages import counted, listed, note, warn
+
+_MOST_CHARACTERS_SHOWN = 40
+_MANY_CLIPS = 0.05
+
+
+def check_text(clips: Sequence[Clip], vocabulary: Vocabulary, *, name: str) -> None:
+    """Report what the vocabulary changes or loses, and refuse text that is mostly lost."""
+    unknown: Counter[str] = Counter()
+    affected: list[Clip] = []
+    characters = recased = empty = 0
+    for clip in clips:
+        text = clip.utterance.text or ""
+        normalized = vocabulary.normalize(text)
+        characters += len(normalized) - normalized.count(" ")
+        recased += any(map(str.isupper, text)) != any(map(str.isupper, normalized))
+        empty += not normalized
+        if lost := vocabulary.unknown(text):
+            unknown += lost
+            affected.append(clip)
+    if clips and not characters:
+        raise UserError(
+            f'every "text" of the {name} data is empty (first at {clips[0].utterance.where}). '
+            "Add the transcripts."
+        )
+    if recased:
+        note(f"{name}: the case of {counted(recased, 'transcript')} is changed to that of the vocabulary")
+    if empty:
+        note(f"{name}: {counted(empty, 'clip')} with an empty transcript, taken to hold no speech")
+    if not unknown:
+        return
+    share = (unknown.total() - unknown[" "]) / characters
+    message = (
+        f"the vocabulary lacks {share:.1%} of the characters of the {name} text, in "
+        f"{counted(len(affected), 'clip')} (first at {affected[0].utterance.where}): {_tally(unknown)}."
+    )
+    remedy = "Rewrite the text (numbers as words), extend the vocabulary, or give none to have one learnt."
+    if share > 0.5:
+        raise UserError(f"{message} Most of the text would be lost. {remedy}")
+    warn(f"{message} The model cannot learn to write them. {remedy}")
+
+
+def frames_needed(tokens: Sequence[int]) -> int:
+    """CTC emits a token a frame, and a blank between two that are the same."""
+    return max(1, len(tokens) + sum(a == b for a, b in pairwise(tokens)))
+
+
+def keep_alignable(
+    clips: Sequence[Clip], vocabulary: Vocabulary, frames_for: Callable[[int], int]
+) -> list[Clip]:
+    """Leave out the clips whose CTC loss would be infinite. `frames_for` maps samples to output frames."""
+    has_characters = isinstance(vocabulary, CharacterVocabulary)
+    kept, faults = [], []
+    for clip in clips:
+        tokens = vocabulary.encode(clip.utterance.text or "")
+        frames, needed = frames_for(clip.samples), frames_needed(tokens)
+        if frames >= needed:
+            kept.append(clip)
+            continue
+        faults.append(
+            f"{clip.utterance.where} is {round(clip.seconds, 2):g} s long, too short for its "
+            f"{len(tokens)}-{'character' if has_characters else 'token'} transcript "
+            f"(the model emits {counted(frames, 'frame')} and needs {needed:,})"
+        )
+    if not faults:
+        return kept
+    remedy = "Check that the text belongs to each clip."
+    if len(faults) > max(1, _MANY_CLIPS * len(clips)) or not kept:
+        units = (
+            "subwords (a SentencePiece vocabulary)" if has_characters else "a larger vocabulary of subwords"
+        )
+        remedy += f" If it does, use {units} or a model with less subsampling (smaller strides)."
+    if not kept:
+        raise UserError(f"no clip is long enough for its transcript:{listed(faults)}\n{remedy}")
+    count = f"{len(faults):,} of {counted(len(clips), 'clip')}"
+    warn(f"leaving out {count} that CTC cannot align:{listed(faults)}\n{remedy}")
+    return kept
+
+
+def _tally(counts: Counter[str]) -> str:
+    shown = [f"{_visible(c)} × {count:,}" for c, count in counts.most_common(_MOST_CHARACTERS_SHOWN)]
+    rest = len(counts) - len(shown)
+    return ", ".join(shown) + (f" and {rest:,} more" if rest else "")
+
+
+def _visible(character: str) -> str:
+    if unicodedata.category(character)[0] in "CMZ":
+        return f"U+{ord(character):04X} {unicodedata.name(character, '').lower()}".rstrip()
+    return repr(character)
