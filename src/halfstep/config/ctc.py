@@ -17,6 +17,11 @@ class CtcModelConfig(Section):
     encoder: JasperConfig
     head_init: Initializer = "xavier_uniform"
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.encoder.check_widths(self.features.mels)
+        return self
+
 
 class VocabularyConfig(Section):
     kind: Literal["characters", "sentencepiece"] = "characters"

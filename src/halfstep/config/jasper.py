@@ -66,3 +66,20 @@ class JasperConfig(Section):
     norm_groups: PositiveInt | None = None
     """Groups of the `group` norm; one for each channel if absent."""
     init: Initializer = "xavier_uniform"
+
+    def check_widths(self, inputs: int) -> None:
+        """Channels must divide evenly among groups and heads."""
+        for number, block in enumerate(self.blocks):
+            widths = [inputs, *[block.channels] * (block.repeat > 1)]
+            divisors = [
+                ("groups", block.groups, [inputs, block.channels]),
+                ("heads", block.heads, widths if block.separable else []),
+                ("norm groups", self.norm_groups, [block.channels] if self.norm == "group" else []),
+            ]
+            for what, divisor, channels in divisors:
+                if uneven := [width for width in channels if width % (divisor or 1)]:
+                    raise ValueError(
+                        f"in block {number}, {uneven[0]} channels do not divide into {divisor} {what}; "
+                        "change one of the two"
+                    )
+            inputs = block.channels

@@ -1,0 +1,93 @@
+"""Convolutions along time on packed frames. Weights have PyTorch's shape, [out, in / groups, kernel]."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfstep.kernels import native
+from halfstep.kernels.layout import Layout, PackedLayout
+from halfstep.kernels.linear import linear
+
+
+def convolve(
+    x: Tensor,
+    weight: Tensor,
+    layout: Layout,
+    *,
+    stride: int = 1,
+    dilation: int = 1,
+    lookahead: int | None = None,
+) -> Tensor:
+    """[frames, in] -> [frames / stride, out]. Each utterance is padded with zeros of its own.
+
+    `lookahead` of the kernel's taps lie in the future, by default half of them.
+    """
+    out_channels, group_channels, kernel = weight.shape
+    if kernel == 1 and group_channels == x.shape[1]:
+        return linear(layout.subsample(x, stride), weight.squeeze(2))
+    right = dilation * (kernel // 2 if lookahead is None else lookahead)
+    left = dilation * (kernel - 1) - right
+    is_depthwise = group_channels == 1 and out_channels == x.shape[1]
+    if is_depthwise and isinstance(layout, PackedLayout) and native.handles(x):
+        return layout.subsample(_Depthwise.apply(x, weight, layout.offsets, dilation, left), stride)
+    return _plain(x, weight.to(x.dtype), layout, stride, dilation, left, right)
+
+
+def _plain(
+    x: Tensor, weight: Tensor, layout: Layout, stride: int, dilation: int, left: int, right: int
+) -> Tensor:
+    groups = x.shape[1] // weight.shape[1]
+
+    def convolve_sequence(sequence: Tensor) -> Tensor:
+        if left != right:
+            sequence = F.pad(sequence, (0, 0, left, right))
+        # A packed matrix is already a channels-last image one pixel high, the fastest form there is.
+        image = sequence[None, None].permute(0, 3, 1, 2)
+        padding = left if left == right else 0
+        out = F.conv2d(image, weight.unsqueeze(2), None, (1, stride), (0, padding), (1, dilation), groups)
+        return out.permute(0, 2, 3, 1).flatten(0, 2)
+
+    return layout.along_time(convolve_sequence, x, max(left, right), stride)
+
+
+def _parts(x: Tensor) -> int:
+    """Into how many stretches of time to cut the work. It must not depend on the threads."""
+    return min(x.shape[0] // 512 + 1, 8)
+
+
+@native.operator()
+def _depthwise(x: Tensor, weight: Tensor, offsets: Tensor, dilation: int, left: int) -> Tensor:
+    out = torch.empty_like(x)
+    shape = (len(offsets) - 1, x.shape[1], weight.shape[2], dilation, left, _parts(x))
+    native.call("depthwise", x, None, weight, out, None, offsets, *shape, x.dtype == torch.bfloat16)
+    return out
+
+
+@native.operator("x_grad")
+def _depthwise_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, x_grad: Tensor | None, offsets: Tensor, dilation: int, left: int
+) -> Tensor:
+    partial_grads = weight.new_empty(_parts(x), *weight.shape)
+    shape = (len(offsets) - 1, x.shape[1], weight.shape[2], dilation, left, _parts(x))
+    native.call(
+        "depthwise", grad, x, weight, x_grad, partial_grads, offsets, *shape, x.dtype == torch.bfloat16
+    )
+    return partial_grads.sum(0)
+
+
+class _Depthwise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, offsets: Tensor, dilation: int, left: int) -> Tensor:
+        x, weight = x.contiguous(), weight.float().contiguous()
+        ctx.save_for_backward(x, weight)
+        ctx.geometry = (offsets, dilation, left)
+        return _depthwise(x, weight, *ctx.geometry)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        x_grad = torch.empty_like(x) if ctx.needs_input_grad[0] else None
+        weight_grad = _depthwise_backward(grad.contiguous(), x, weight, x_grad, *ctx.geometry)
+        return x_grad, weight_grad, None, None, None

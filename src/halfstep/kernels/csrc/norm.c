@@ -1,0 +1,196 @@
+// The passes over a packed [frames, channels] matrix that a norm, a gate, residuals, an activation and
+// dropout need between them. Whatever is the size of [utterances, channels] is left to PyTorch.
+#include "dropout.h"
+#include "tasks.h"
+
+// A task is one utterance's frames of a band of channels.
+typedef struct {
+    const int64_t *offsets;
+    int64_t utterances, channels, band;
+} Grid;
+
+typedef struct { int64_t utterance, begin, end, first, last; } Cell;
+
+// Whole rows stream best, so bands are only as narrow as it takes to keep the threads busy.
+static Grid make_grid(const int64_t *offsets, int64_t utterances, int64_t channels) {
+    int64_t bands = ceil_div(3 * thread_count(), utterances);
+    return (Grid){offsets, utterances, channels, 32 * ceil_div(channels, 32 * bands)};
+}
+
+static int64_t cell_count(Grid grid) { return grid.utterances * ceil_div(grid.channels, grid.band); }
+
+static Cell cell_at(Grid grid, int64_t index) {
+    int64_t bands = ceil_div(grid.channels, grid.band), u = index / bands, first = index % bands * grid.band;
+    return (Cell){u, grid.offsets[u], grid.offsets[u + 1], first, min64(grid.channels, first + grid.band)};
+}
+
+// Moments: each utterance's mean and biased variance.
+
+typedef struct {
+    Grid grid;
+    const void *x;
+    float *mean, *variance;
+    bool bf16;
+} MomentsJob;
+
+// Sums are taken about the first frame, so a large mean does not swamp a small variance.
+INLINE void moments_cell(const MomentsJob job, Cell cell, vec *scratch, bool bf16) {
+    const int64_t channels = job.grid.channels, vectors = ceil_div(cell.last - cell.first, LANES);
+    memset(scratch, 0, 2 * vectors * sizeof(vec));
+    for (int64_t t = cell.begin; t < cell.end; t++) {
+        vec *sums = scratch;
+        FOR_VECTORS(c, count, cell.first, cell.last,
+            vec d = load(job.x, t * channels + c, count, bf16) - load(job.x, cell.begin * channels + c, count, bf16);
+            sums[0] += d;
+            sums[1] += d * d;
+            sums += 2;
+        );
+    }
+    const float frames = cell.end - cell.begin;
+    vec *sums = scratch;
+    FOR_VECTORS(c, count, cell.first, cell.last,
+        vec origin = load(job.x, cell.begin * channels + c, count, bf16), offset = sums[0] / frames;
+        store(job.mean, cell.utterance * channels + c, count, false, origin + offset);
+        store(job.variance, cell.utterance * channels + c, count, false,
+              larger(sums[1] / frames - offset * offset, splat(0)));
+        sums += 2;
+    );
+}
+
+static void moments_task(const void *context, int64_t index, void *scratch) {
+    const MomentsJob *job = context;
+    if (job->bf16) moments_cell(*job, cell_at(job->grid, index), scratch, true);
+    else moments_cell(*job, cell_at(job->grid, index), scratch, false);
+}
+
+EXPORT int moments(const void *x, float *mean, float *variance, const int64_t *offsets, int64_t utterances,
+                   int64_t channels, int64_t bf16) {
+    MomentsJob job = {make_grid(offsets, utterances, channels), x, mean, variance, bf16};
+    return run_tasks(moments_task, &job, cell_count(job.grid), 2 * job.grid.band * sizeof(float));
+}
+
+// Adds the moments' share to the gradient that x already has.
+
+typedef struct {
+    Grid grid;
+    void *grad;
+    const void *x;
+    const float *mean, *mean_grad, *variance_grad;
+    bool bf16;
+} MomentsBackwardJob;
+
+INLINE void moments_backward_cell(const MomentsBackwardJob job, Cell cell, bool bf16) {
+    const int64_t channels = job.grid.channels, own = cell.utterance * channels;
+    const float share = 1.0f / (cell.end - cell.begin);
+    for (int64_t t = cell.begin; t < cell.end; t++)
+        FOR_VECTORS(c, count, cell.first, cell.last,
+            vec centred = load(job.x, t * channels + c, count, bf16) - load(job.mean, own + c, count, false);
+            vec extra = load(job.mean_grad, own + c, count, false)
+                      + (centred + centred) * load(job.variance_grad, own + c, count, false);
+            store(job.grad, t * channels + c, count, bf16, load(job.grad, t * channels + c, count, bf16) + share * extra);
+        );
+}
+
+static void moments_backward_task(const void *context, int64_t index, void *scratch) {
+    (void)scratch;
+    const MomentsBackwardJob *job = context;
+    if (job->bf16) moments_backward_cell(*job, cell_at(job->grid, index), true);
+    else moments_backward_cell(*job, cell_at(job->grid, index), false);
+}
+
+EXPORT int moments_backward(void *grad, const void *x, const float *mean, const float *mean_grad,
+                            const float *variance_grad, const int64_t *offsets, int64_t utterances,
+                            int64_t channels, int64_t bf16) {
+    MomentsBackwardJob job = {make_grid(offsets, utterances, channels), grad, x, mean, mean_grad, variance_grad, bf16};
+    return run_tasks(moments_backward_task, &job, cell_count(job.grid), 0);
+}
+
+// out = dropout(activation(shift + sum over i of xs[i] * scales[i])), with a row of `shift` and of
+// each scale for every utterance.
+
+enum { IDENTITY, RELU, SILU };
+
+typedef struct {
+    Grid grid;
+    int64_t branches, activation;
+    const void *const *xs;
+    const float *const *scales;
+    const float *shift;
+    void *out;  // in the backward pass its gradient, which is only read
+    void *const *x_grads;  // from here on, backward only
+    float *const *scale_grads;
+    float *shift_grad;
+    Dropout dropout;
+    bool bf16;
+} ActivateJob;
+
+// Written so that a NaN goes through.
+INLINE vec activation_of(vec z, int64_t activation) {
+    if (activation == RELU) return choose(z < 0.0f, splat(0), z);
+    return activation == SILU ? z / (1.0f + exponential(-z)) : z;
+}
+
+INLINE vec through_activation(vec grad, vec z, int64_t activation) {
+    if (activation == RELU) return choose(z <= 0.0f, splat(0), grad);
+    if (activation != SILU) return grad;
+    vec sigmoid = 1.0f / (1.0f + exponential(-z));
+    return grad * sigmoid * (1.0f + z * (1.0f - sigmoid));
+}
+
+INLINE void add_to(float *array, int64_t index, int count, vec values) {
+    store(array, index, count, false, load(array, index, count, false) + values);
+}
+
+INLINE void activate_cell(const ActivateJob job, Cell cell, const int64_t branches, bool backward, bool bf16) {
+    const int64_t channels = job.grid.channels, own = cell.utterance * channels;
+    if (backward) {
+        const size_t bytes = (cell.last - cell.first) * sizeof(float);
+        memset(job.shift_grad + own + cell.first, 0, bytes);
+        for (int64_t i = 0; i < branches; i++) memset(job.scale_grads[i] + own + cell.first, 0, bytes);
+    }
+    for (int64_t t = cell.begin; t < cell.end; t++) {
+        const int64_t row = t * channels;
+        const uint32_t key = row_key(job.dropout, t);
+        FOR_VECTORS(c, count, cell.first, cell.last,
+            vec z = load(job.shift, own + c, count, false);
+            for (int64_t i = 0; i < branches; i++)
+                z += load(job.xs[i], row + c, count, bf16) * load(job.scales[i], own + c, count, false);
+            if (!backward) {
+                store(job.out, row + c, count, bf16, drop(activation_of(z, job.activation), job.dropout, key, c));
+            } else {
+                vec grad = drop(load(job.out, row + c, count, bf16), job.dropout, key, c);
+                grad = through_activation(grad, z, job.activation);
+                add_to(job.shift_grad, own + c, count, grad);
+                for (int64_t i = 0; i < branches; i++) {
+                    add_to(job.scale_grads[i], own + c, count, grad * load(job.xs[i], row + c, count, bf16));
+                    store(job.x_grads[i], row + c, count, bf16, grad * load(job.scales[i], own + c, count, false));
+                }
+            }
+        );
+    }
+}
+
+// The usual numbers of branches get loops of their own.
+INLINE void activate_variants(const ActivateJob *job, Cell cell, bool backward, bool bf16) {
+    if (job->branches == 1) activate_cell(*job, cell, 1, backward, bf16);
+    else if (job->branches == 2) activate_cell(*job, cell, 2, backward, bf16);
+    else activate_cell(*job, cell, job->branches, backward, bf16);
+}
+
+static void activate_task(const void *context, int64_t index, void *scratch) {
+    (void)scratch;
+    const ActivateJob *job = context;
+    const Cell cell = cell_at(job->grid, index);
+    if (job->shift_grad) job->bf16 ? activate_variants(job, cell, true, true) : activate_variants(job, cell, true, false);
+    else job->bf16 ? activate_variants(job, cell, false, true) : activate_variants(job, cell, false, false);
+}
+
+// With `shift_grad` this is the backward pass.
+EXPORT int activate(const void *const *xs, const float *const *scales, const float *shift, void *out,
+                    void *const *x_grads, float *const *scale_grads, float *shift_grad, int64_t branches,
+                    int64_t activation, double dropout, int64_t seed, const int64_t *offsets,
+                    int64_t utterances, int64_t channels, int64_t bf16) {
+    ActivateJob job = {make_grid(offsets, utterances, channels), branches, activation, xs, scales, shift, out,
+                       x_grads, scale_grads, shift_grad, make_dropout(dropout, seed), bf16};
+    return run_tasks(activate_task, &job, cell_count(job.grid), 0);
+}

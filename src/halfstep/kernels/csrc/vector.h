@@ -1,0 +1,99 @@
+// Float vectors as wide as the instruction set that this file is compiled for.
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX2__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float vec __attribute__((vector_size(LANES * 4), aligned(4)));
+typedef int32_t ivec __attribute__((vector_size(LANES * 4), aligned(4)));
+typedef uint32_t uvec __attribute__((vector_size(LANES * 4), aligned(4)));
+typedef uint16_t halfvec __attribute__((vector_size(LANES * 2), aligned(2)));
+
+INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+INLINE vec splat(float value) { return value - (vec){0}; }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec larger(vec a, vec b) { return choose(a < b, b, a); }
+
+INLINE uvec lane_numbers(void) {
+    uvec numbers;
+    UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+// `count` elements from `index` on, of an array of fp32 or bf16. The other lanes are zero.
+INLINE vec load(const void *array, int64_t index, int count, bool bf16) {
+    if (bf16) {
+        halfvec bits = {0};
+        if (count == LANES) bits = *(const halfvec *)((const uint16_t *)array + index);
+        else memcpy(&bits, (const uint16_t *)array + index, count * 2);
+        return (vec)(__builtin_convertvector(bits, uvec) << 16);
+    }
+    if (count == LANES) return *(const vec *)((const float *)array + index);
+    vec values = {0};
+    memcpy(&values, (const float *)array + index, count * 4);
+    return values;
+}
+
+INLINE void store(void *array, int64_t index, int count, bool bf16, vec values) {
+    if (bf16) {
+        uvec bits = (uvec)values, is_nan = (uvec)(values != values);
+        uvec rounded = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;  // to nearest, ties to even
+        halfvec halves = __builtin_convertvector((rounded & ~is_nan) | (0x7fc0 & is_nan), halfvec);
+        if (count == LANES) *(halfvec *)((uint16_t *)array + index) = halves;
+        else memcpy((uint16_t *)array + index, &(halfvec[]){halves}, count * 2);
+    } else if (count == LANES) {
+        *(vec *)((float *)array + index) = values;
+    } else {
+        memcpy((float *)array + index, &(vec[]){values}, count * 4);
+    }
+}
+
+// Runs the body for each vector of [begin, end), with `at` and `count` set. The body is compiled
+// twice, so that whole vectors pay nothing for the partial one at the end.
+#define FOR_VECTORS(at, count, begin, end, ...)                  \
+    do {                                                         \
+        int64_t at = (begin);                                    \
+        const int64_t end_ = (end);                              \
+        for (; at + LANES <= end_; at += LANES) {                \
+            const int count = LANES;                             \
+            __VA_ARGS__                                          \
+        }                                                        \
+        if (at < end_) {                                         \
+            const int count = (int)(end_ - at) & (LANES - 1);    \
+            __VA_ARGS__                                          \
+        }                                                        \
+    } while (0)
+
+// e^x within 2 units in the last place. It is 0 below -87, so no denormal number is ever made.
+INLINE vec exponential(vec x) {
+    ivec underflows = x < -87.0f;
+    x = choose(x > 88.0f, splat(88.0f), x);
+    vec shifted = x * 1.44269504f + 12582912.0f;  // 1.5 * 2^23: the low bits now hold round(x / ln 2)
+    vec n = shifted - 12582912.0f;
+    vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    vec series = splat(1.0f / 5040);
+    series = series * r + 1.0f / 720;
+    series = series * r + 1.0f / 120;
+    series = series * r + 1.0f / 24;
+    series = series * r + 1.0f / 6;
+    series = series * r + 0.5f;
+    series = series * r + 1.0f;
+    series = series * r + 1.0f;
+    return choose(underflows, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+}

@@ -1,0 +1,121 @@
+"""Where each utterance lies in a packed [frames, channels] matrix."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def round_size(size: int) -> int:
+    """Round up by at most 3%, so that libraries meet few shapes and reuse their plans."""
+    step = 1 << max(size.bit_length() - 6, 0)
+    return -(-size // step) * step
+
+
+class Layout:
+    """One utterance of any length. No length is read in Python, so this is the layout that exports."""
+
+    def strided(self, stride: int) -> "Layout":
+        """The layout of every `stride`-th frame of each utterance."""
+        return self
+
+    def subsample(self, x: Tensor, stride: int) -> Tensor:
+        return x[::stride]
+
+    def mean(self, x: Tensor) -> Tensor:
+        """[frames, channels] -> [utterances, channels], in at least fp32."""
+        return x.mean(0, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
+
+    def spread(self, rows: Tensor) -> Tensor:
+        """[utterances, channels] -> something that broadcasts against [frames, channels]."""
+        return rows
+
+    def counts(self, x: Tensor) -> Tensor:
+        """Each utterance's number of frames, as [utterances, 1]."""
+        return torch.ones_like(x[:, :1]).sum(0, keepdim=True)
+
+    def along_time(self, convolve: Callable[[Tensor], Tensor], x: Tensor, gap: int, stride: int) -> Tensor:
+        """Apply a convolution that pads with zeros and reaches `gap` frames to each utterance alone."""
+        return convolve(x)
+
+
+class PackedLayout(Layout):
+    """Utterances of known lengths, one after another. Lengths stay on the host."""
+
+    def __init__(
+        self, lengths: Sequence[int] | NDArray[np.int64], device: torch.device | str = "cpu"
+    ) -> None:
+        self.lengths = np.asarray(lengths, dtype=np.int64)
+        assert self.lengths.min() > 0
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        self.frames = int(self.lengths.sum())
+        self.offsets = torch.from_numpy(np.append(self.starts, self.frames))
+        self.device = device
+        self._derived: dict[Any, Any] = {}
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def derive(self, key: object, make: Callable[[], T]) -> T:
+        """Make something from the lengths once, for all the layers that need it."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    def on_device(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+    def rows(self, starts: NDArray[np.int64], step: int = 1) -> Tensor:
+        """Where each frame lies in another matrix, in which the utterances begin at `starts`."""
+        return self.on_device(
+            np.repeat(starts - step * self.starts, self.lengths) + step * np.arange(self.frames)
+        )
+
+    @cached_property
+    def owners(self) -> Tensor:
+        """The utterance of each frame."""
+        return self.rows(np.arange(len(self)), step=0)
+
+    def split(self, x: Tensor) -> list[Tensor]:
+        return list(x.split(self.lengths.tolist()))
+
+    def strided(self, stride: int) -> "PackedLayout":
+        if stride == 1:
+            return self
+        return self.derive(("strided", stride), lambda: PackedLayout(-(-self.lengths // stride), self.device))
+
+    def subsample(self, x: Tensor, stride: int) -> Tensor:
+        if stride == 1:
+            return x
+        return x.index_select(
+            0, self.derive(("kept", stride), lambda: self.strided(stride).rows(self.starts, stride))
+        )
+
+    def mean(self, x: Tensor) -> Tensor:
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        return x.new_zeros(len(self), x.shape[1]).index_add(0, self.owners, x) / self.counts(x)
+
+    def spread(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self.owners)
+
+    def counts(self, x: Tensor) -> Tensor:
+        return self.derive(("counts", x.dtype), lambda: self.on_device(self.lengths[:, None]).to(x.dtype))
+
+    def along_time(self, convolve: Callable[[Tensor], Tensor], x: Tensor, gap: int, stride: int) -> Tensor:
+        """One call for the batch: utterances lie in one sequence with stride-aligned gaps of zeros."""
+
+        def plan() -> tuple[int, Tensor, Tensor]:
+            spans = -(-(self.lengths + gap) // stride)
+            starts = np.cumsum(spans) - spans
+            size = round_size(int(starts[-1] * stride + self.lengths[-1]))
+            return size, self.rows(starts * stride), self.strided(stride).rows(starts)
+
+        size, input_rows, output_rows = self.derive(("gaps", gap, stride), plan)
+        spaced = x.new_zeros(size, x.shape[1]).index_copy_(0, input_rows, x)
+        return convolve(spaced).index_select(0, output_rows)

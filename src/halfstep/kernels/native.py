@@ -1,0 +1,114 @@
+"""Finds the compiled kernels that suit this CPU, and calls them."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from halfstep.errors import UserError
+from halfstep.messages import note
+
+PLAIN = "plain"
+"""In place of an instruction set: no compiled kernels, only their twins."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Argument = Tensor | list[Tensor] | int | float | None
+
+_operators = torch.library.Library("halfstep", "DEF")
+_forced: str | None = None
+
+
+def _library_path(name: str) -> Path | None:
+    return next(Path(__file__).parent.glob(f"_{name}.*so"), None)
+
+
+def instruction_sets() -> list[str]:
+    """Those that were built and that this CPU can run, the fastest first."""
+    runnable = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(
+        torch.backends.cpu.get_cpu_capability(), []
+    )
+    return [name for name in [*runnable, "portable"] if _library_path(name)]
+
+
+@functools.cache
+def _default() -> str:
+    available = instruction_sets()
+    if wanted := os.environ.get("HALFSTEP_KERNELS"):
+        if wanted not in [*available, PLAIN]:
+            choices = ", ".join([*available, PLAIN])
+            raise UserError(f"HALFSTEP_KERNELS is {wanted!r}, which cannot run here. Use one of: {choices}.")
+        return wanted
+    if not available:
+        note(
+            "the tuned CPU kernels were not built, so slower plain PyTorch operations stand in. "
+            "Install gcc or clang, then install halfstep again."
+        )
+    return available[0] if available else PLAIN
+
+
+def in_use() -> str:
+    return _forced or _default()
+
+
+@contextmanager
+def forced(name: str) -> Iterator[None]:
+    """Use one instruction set, or `PLAIN`, for a while."""
+    global _forced
+    previous, _forced = _forced, name
+    try:
+        yield
+    finally:
+        _forced = previous
+
+
+@functools.cache
+def _library(name: str) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_library_path(name)))
+    pytorch = ctypes.CDLL(str(next((Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"))))
+    library.use_threads(pytorch.torch_parallel_for, pytorch.torch_get_num_threads)
+    return library
+
+
+def handles(x: Tensor) -> bool:
+    """Whether the compiled kernels, rather than their twins, should work on this tensor."""
+    return (
+        x.is_cpu
+        and x.dtype in (torch.float32, torch.bfloat16)
+        and not torch.compiler.is_compiling()
+        and in_use() != PLAIN
+    )
+
+
+def _to_c(argument: Argument) -> object:
+    if isinstance(argument, Tensor):
+        assert argument.is_contiguous()
+        return ctypes.c_void_p(argument.data_ptr())
+    if isinstance(argument, list):
+        return (ctypes.c_void_p * len(argument))(*map(_to_c, argument))
+    if isinstance(argument, float):
+        return ctypes.c_double(argument)
+    return None if argument is None else ctypes.c_int64(argument)
+
+
+def call(function: str, *arguments: Argument) -> None:
+    """Tensors go as pointers, whole numbers and flags as int64_t, and other numbers as double."""
+    if getattr(_library(in_use()), function)(*map(_to_c, arguments)):
+        raise MemoryError(f"the {function} kernel could not get its scratch memory")
+
+
+def operator(*mutated: str) -> Callable[[Function], Function]:
+    """Register a function as `torch.ops.halfstep.NAME`, which is how profilers come to see it."""
+
+    def register(function: Function) -> Function:
+        name = function.__name__.lstrip("_")
+        _operators.define(name + torch.library.infer_schema(function, mutates_args=mutated))
+        _operators.impl(name, function, "CPU")
+        return cast(Function, getattr(torch.ops.halfstep, name).default)
+
+    return register

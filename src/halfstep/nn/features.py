@@ -1,0 +1,114 @@
+"""Log-mel features."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from halfstep.config.features import FeatureConfig
+from halfstep.kernels.layout import Layout, PackedLayout
+from halfstep.kernels.norm import moments
+from halfstep.kernels.spectrum import filtered_spectrum
+
+_WINDOWS = {
+    "hann": torch.hann_window,
+    "hamming": torch.hamming_window,
+    "blackman": torch.blackman_window,
+    "bartlett": torch.bartlett_window,
+    "none": lambda size, periodic: torch.ones(size),
+}
+_DEVIATION_GUARD = 1e-5
+
+
+def mel_filters(config: FeatureConfig) -> Tensor:
+    """[mels, bins] triangles on Slaney's scale, which is linear up to 1 kHz (15 mel) and then logarithmic."""
+    mels_per_nat = 27 / math.log(6.4)
+
+    def to_mel(hz: float) -> float:
+        return hz * 0.015 if hz < 1000 else 15 + math.log(hz / 1000) * mels_per_nat
+
+    low, high = to_mel(config.low_hz), to_mel(config.high_hz or config.sample_rate / 2)
+    mels = torch.linspace(low, high, config.mels + 2, dtype=torch.float64)
+    corners = torch.where(mels < 15, mels / 0.015, 1000 * ((mels - 15) / mels_per_nat).exp())[:, None]
+    bins = torch.fft.rfftfreq(config.fft_size, 1 / config.sample_rate, dtype=torch.float64)
+    left, peak, right = corners[:-2], corners[1:-1], corners[2:]
+    triangles = torch.minimum((bins - left) / (peak - left), (right - bins) / (right - peak)).clamp_min(0)
+    return (triangles * 2 / (right - left) if config.equal_area_filters else triangles).float()
+
+
+class MelFeatures(nn.Module):
+    window: Tensor
+    filters: Tensor
+
+    def __init__(self, config: FeatureConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.register_buffer("window", _WINDOWS[config.window](config.window_samples, periodic=False))
+        self.register_buffer("filters", mel_filters(config))
+        # Drawing dither afresh would take longer than the FFT, so each clip gets this at a random offset.
+        self._noise = torch.randn(2**16, generator=torch.Generator().manual_seed(0)) * config.dither
+        mirrored = config.edges == "reflect"
+        self._fewest_samples = config.fft_size // 2 + 1 if mirrored else config.hop_samples
+        self._extra_frames = int(mirrored)
+
+    def frames_for(self, samples: int) -> int:
+        return max(samples, self._fewest_samples) // self.config.hop_samples + self._extra_frames
+
+    def forward(self, wave: Tensor) -> Tensor:
+        """One clip of at least an FFT's length, in plain PyTorch: [samples] -> [frames, mels]."""
+        frames = self._padded(wave).unfold(0, self.config.window_samples, self.config.hop_samples)
+        count = wave.shape[0] // self.config.hop_samples + self._extra_frames
+        spectrum = torch.fft.rfft(frames[:count] * self.window, self.config.fft_size)
+        power = torch.view_as_real(spectrum).square().sum(2).pow(self.config.power / 2)
+        return self._finish(power @ self.filters.T, Layout())
+
+    def packed(self, waves: Sequence[Tensor]) -> tuple[Tensor, PackedLayout]:
+        """Clips of any length on the host -> [frames, mels] on the model's device."""
+        layout = PackedLayout([self.frames_for(len(wave)) for wave in waves], self.window.device)
+        long_enough = (
+            F.pad(w, (0, short)) if (short := self._fewest_samples - len(w)) > 0 else w for w in waves
+        )
+        padded = [self._padded(wave) for wave in long_enough]
+        starts = PackedLayout([len(wave) for wave in padded]).starts
+        signal = torch.cat(padded).to(self.window, non_blocking=True)
+        frame_starts = layout.rows(starts, step=self.config.hop_samples)
+        mels = filtered_spectrum(
+            signal, frame_starts, self.window, self.config.fft_size, self.config.power, self.filters
+        )
+        return self._finish(mels, layout), layout
+
+    def _padded(self, wave: Tensor) -> Tensor:
+        """Dither, pre-emphasis, and the padding that centres frame t on sample t × hop."""
+        config = self.config
+        if self.training and config.dither:
+            noise = self._noise.roll(int(torch.randint(len(self._noise), ())))
+            wave = (
+                wave
+                + (noise if len(wave) <= len(noise) else noise.repeat(len(wave) // len(noise) + 1))[
+                    : len(wave)
+                ]
+            )
+        wave = torch.add(wave, F.pad(wave, (1, -1)), alpha=-config.preemphasis)
+        before = config.fft_size // 2 - (config.fft_size - config.window_samples) // 2
+        mode = "reflect" if config.edges == "reflect" else "constant"
+        return F.pad(wave[None], (before, config.window_samples - before), mode)[0]
+
+    def _finish(self, mels: Tensor, layout: Layout) -> Tensor:
+        config = self.config
+        if config.log:
+            mels = (
+                mels + config.log_guard
+                if config.log_guard_mode == "add"
+                else mels.clamp_min(config.log_guard)
+            ).log()
+        if config.normalize == "none":
+            return mels
+        mels, means, variances = moments(mels, layout)
+        counts = layout.counts(mels)
+        if config.normalize == "all_features":
+            variances = variances.mean(1, keepdim=True) + means.var(1, correction=0, keepdim=True)
+            means, counts = means.mean(1, keepdim=True), counts * config.mels
+        deviations = (variances * counts / (counts - 1).clamp_min(1)).sqrt() + _DEVIATION_GUARD
+        return (mels - layout.spread(means)) / layout.spread(deviations)

@@ -1,0 +1,95 @@
+"""Layers with drawn weights. Each is drawn from the seed and its own name, whatever else the model holds."""
+
+import math
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from halfstep.config.jasper import Initializer
+from halfstep.kernels.convolution import convolve
+from halfstep.kernels.layout import Layout
+from halfstep.kernels.linear import linear
+
+# The variance of a weight, from its fan-in and fan-out.
+_VARIANCES: dict[Initializer, Callable[[int, int], float]] = {
+    "xavier_uniform": lambda fan_in, fan_out: 2 / (fan_in + fan_out),
+    "xavier_normal": lambda fan_in, fan_out: 2 / (fan_in + fan_out),
+    "kaiming_uniform": lambda fan_in, _: 2 / fan_in,
+    "kaiming_normal": lambda fan_in, _: 2 / fan_in,
+    "tds_uniform": lambda fan_in, _: 4 / (3 * fan_in),
+    "tds_normal": lambda fan_in, _: 4 / fan_in,
+    "torch": lambda fan_in, _: 1 / (3 * fan_in),
+}
+
+
+class Weighted(nn.Module):
+    """A weight of shape [out, in, ...] and perhaps a bias. They hold no values until `initialize`."""
+
+    def __init__(self, shape: tuple[int, ...], bias: bool, init: Initializer) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape))
+        self.bias = nn.Parameter(torch.empty(shape[0])) if bias else None
+        self.init = init
+
+    @torch.no_grad()
+    def draw(self, generator: torch.Generator) -> None:
+        fan_in, fan_out = self.weight[0].numel(), self.weight[:, 0].numel()
+        deviation = math.sqrt(_VARIANCES[self.init](fan_in, fan_out))
+        if self.init.endswith("normal"):
+            self.weight.normal_(0, deviation, generator=generator)
+        else:
+            self.weight.uniform_(-(3**0.5) * deviation, 3**0.5 * deviation, generator=generator)
+        if self.bias is not None:
+            self.bias.uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator)
+
+    def flops(self, outputs: int) -> int:
+        """For this many output rows; a multiply-add counts as two."""
+        return 2 * self.weight.numel() * outputs
+
+
+class Linear(Weighted):
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = True, init: Initializer = "torch") -> None:
+        super().__init__((outputs, inputs), bias, init)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class TimeConv(Weighted):
+    """A convolution along time. With fewer `filters` than outputs, channels use the filters in turn."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int = 1,
+        *,
+        stride: int = 1,
+        dilation: int = 1,
+        lookahead: int | None = None,
+        groups: int = 1,
+        filters: int | None = None,
+        init: Initializer = "torch",
+    ) -> None:
+        super().__init__((filters or outputs, inputs // groups, kernel), False, init)
+        self.copies = outputs // (filters or outputs)
+        self.stride, self.dilation, self.lookahead = stride, dilation, lookahead
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        weight = self.weight if self.copies == 1 else self.weight.repeat(self.copies, 1, 1)
+        return convolve(
+            x, weight, layout, stride=self.stride, dilation=self.dilation, lookahead=self.lookahead
+        )
+
+    def flops(self, outputs: int) -> int:
+        return self.copies * super().flops(outputs)
+
+
+def initialize(model: nn.Module, seed: int) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, Weighted):
+            own_seed = np.random.SeedSequence([seed, zlib.crc32(name.encode())]).generate_state(1)[0]
+            module.draw(torch.Generator().manual_seed(int(own_seed)))

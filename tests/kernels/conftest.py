@@ -1,0 +1,32 @@
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from halfstep.kernels import native
+
+SIXTEEN_LANES = "sixteen-lanes"
+BUILDS = native.instruction_sets()
+
+
+@pytest.fixture(scope="session")
+def sixteen_lane_library(tmp_path_factory):
+    """AVX-512's vector width, lowered by the compiler to instructions that any CPU runs."""
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler")
+    library = tmp_path_factory.mktemp("kernels") / "kernels.so"
+    sources = sorted((Path(native.__file__).parent / "csrc").glob("*.c"))
+    flags = ["-O1", "-DLANES=16", "-Wno-psabi", "-fno-strict-aliasing", "-shared", "-fPIC"]
+    subprocess.run(["cc", *flags, *sources, "-lm", "-o", library], check=True)
+    return library
+
+
+@pytest.fixture(params=BUILDS if "avx512" in BUILDS else [*BUILDS, SIXTEEN_LANES])
+def build(request, monkeypatch):
+    """Each compiled form of the kernels that this machine can run, in force for the test."""
+    if request.param == SIXTEEN_LANES:
+        library = request.getfixturevalue("sixteen_lane_library")
+        monkeypatch.setattr(native, "_library_path", lambda name: library)
+    with native.forced(request.param):
+        yield request.param

@@ -1,0 +1,96 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_all_close, operators_called, with_gradients
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from halfstep.kernels import machine, native
+from halfstep.kernels.convolution import convolve
+from halfstep.kernels.layout import PackedLayout
+from halfstep.kernels.linear import linear
+
+LENGTHS = st.lists(st.one_of(st.integers(1, 20), st.integers(200, 700)), min_size=1, max_size=4)
+GEOMETRY = st.tuples(
+    st.sampled_from([1, 3, 5, 11, 33, 87]),
+    st.sampled_from([(1, 1), (2, 1), (3, 1), (1, 2), (1, 3)]),
+    st.sampled_from([None, 0, 1]),
+).map(lambda g: (g[0], dict(stride=g[1][0], dilation=g[1][1], lookahead=g[2] and min(g[2], g[0] - 1))))
+
+
+def one_by_one(x, weight, lengths, stride, dilation, lookahead):
+    kernel = weight.shape[2]
+    right = dilation * (kernel // 2 if lookahead is None else lookahead)
+    padding, groups = (dilation * (kernel - 1) - right, right), x.shape[1] // weight.shape[1]
+    clips = [F.pad(clip.T, padding) for clip in x.split(lengths)]
+    return torch.cat([F.conv1d(clip, weight, None, stride, 0, dilation, groups).T for clip in clips])
+
+
+@given(
+    LENGTHS,
+    st.sampled_from([2, 7, 16, 64, 77, 130]),
+    GEOMETRY,
+    st.sampled_from([torch.float32, torch.bfloat16]),
+)
+@example([1, 253, 505, 2], 77, (87, dict(stride=1, dilation=2, lookahead=None)), torch.float32)
+def test_depthwise_kernel_equals_its_twin(build, lengths, channels, geometry, dtype):
+    torch.manual_seed(0)
+    kernel, options = geometry
+    x, weight = torch.randn(sum(lengths), channels).to(dtype), torch.randn(channels, 1, kernel)
+
+    def run(x, weight):
+        return convolve(x, weight, PackedLayout(lengths), **options)
+
+    expected = with_gradients(run, x.double(), weight.double())
+    assert_all_close(with_gradients(run, x, weight), expected, 1e-5 if dtype == torch.float32 else 5e-3)
+
+
+@given(LENGTHS, st.sampled_from([(6, 4, 1), (6, 9, 3), (5, 5, 5), (1, 1, 1)]), GEOMETRY)
+def test_twin_equals_each_utterance_alone(lengths, shape, geometry):
+    torch.manual_seed(0)
+    (inputs, outputs, groups), (kernel, options) = shape, geometry
+    x, weight = (
+        torch.randn(sum(lengths), inputs).double(),
+        torch.randn(outputs, inputs // groups, kernel).double(),
+    )
+    actual = with_gradients(lambda x, w: convolve(x, w, PackedLayout(lengths), **options), x, weight)
+    assert_all_close(
+        actual, with_gradients(lambda x, w: one_by_one(x, w, lengths, **options), x, weight), 1e-12
+    )
+
+
+def test_kernel_is_used_unless_plain_is_asked_for(build):
+    def run():
+        convolve(torch.randn(9, 4), torch.randn(4, 1, 3), PackedLayout([4, 5]))
+
+    assert "halfstep::depthwise" in operators_called(run)
+    with native.forced(native.PLAIN):
+        assert "halfstep::depthwise" not in operators_called(run)
+
+
+def test_weight_gradient_alone_and_on_any_number_of_threads(build):
+    x, weight = torch.randn(3000, 70), torch.randn(70, 1, 13, requires_grad=True)
+    layout, threads, grads = PackedLayout([1000, 7, 1993]), torch.get_num_threads(), []
+    try:
+        for count, needs_grad in [(1, True), (3, False)]:
+            torch.set_num_threads(count)
+            out = convolve(x.clone().requires_grad_(needs_grad), weight, layout)
+            grads.append(torch.autograd.grad(out.square().sum(), weight)[0])
+    finally:
+        torch.set_num_threads(threads)
+    assert torch.equal(*grads)
+
+
+def test_nan_stays_in_its_own_utterance(build):
+    x = torch.randn(30, 9)
+    x[10:20] = torch.nan
+    out = convolve(x, torch.randn(9, 1, 11), PackedLayout([10, 10, 10]))
+    assert out[:10].isfinite().all() and out[20:].isfinite().all() and out[10:20].isnan().all()
+
+
+@pytest.mark.parametrize("through_onednn", [False, True])
+def test_linear_by_either_library(monkeypatch, through_onednn):
+    monkeypatch.setattr(machine, "onednn_beats_blas", lambda: through_onednn)
+    inputs = [torch.randn(301, 70), torch.randn(33, 70), torch.randn(33)]
+    expected = with_gradients(lambda x, w, b: x @ w.T + b, *(tensor.double() for tensor in inputs))
+    assert_all_close(with_gradients(linear, *inputs), expected, 1e-6)
