@@ -1,0 +1,76 @@
+"""From a recipe's name or a YAML file, with its overrides, to a checked config."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from halfstep import messages
+from halfstep.compat import nemo_config
+from halfstep.compat.nemo_data import manifest_list
+from halfstep.compat.nemo_translation import ONLY_AN_ANCHOR, warn_of_overridden_anchor
+from halfstep.config.ctc import CtcConfig
+from halfstep.config.document import Document, assign, overlap, walk
+from halfstep.config.interpolation import interpolate
+from halfstep.config.overrides import apply_overrides
+from halfstep.config.reading import read_yaml
+from halfstep.config.recipes import find_config
+from halfstep.config.validation import validate
+from halfstep.errors import UserError
+
+DEFAULT_EPOCHS = 100
+_OWN_KEYS = ("task", "optimizer", "schedule", "augment", "output", "data.train", "model.encoder.blocks")
+
+
+@dataclass(frozen=True)
+class LoadedConfig:
+    config: CtcConfig
+    ignored: dict[str, str]
+    """The file's keys that have no effect here, each with the reason."""
+
+
+def load_config(
+    source: str | Path, overrides: Sequence[str] = (), settings: Mapping[str, Any] = {}
+) -> LoadedConfig:
+    """`overrides` use the file's own keys. `settings` use halfstep's dotted keys, and win."""
+    path = find_config(source)
+    if path.suffix in (".nemo", ".ckpt", ".safetensors"):
+        raise UserError(f"{path} is a trained model, not a config. Give a YAML file or a recipe's name.")
+    document = read_yaml(path)
+    is_own = any(document.has(key) for key in _OWN_KEYS) and not nemo_config.has_nemo_sections(document)
+    if not is_own:
+        nemo_config.prepare(document)
+    apply_overrides(document, overrides)
+    interpolate(document)
+    config, ignored = (_read_own if is_own else nemo_config.translate)(document, settings)
+    return LoadedConfig(_with_run_length(config), ignored)
+
+
+def _read_own(document: Document, settings: Mapping[str, Any]) -> tuple[CtcConfig, dict[str, str]]:
+    values = copy.deepcopy(document.tree)
+    ignored = {}
+    for key in sorted(values.keys() - CtcConfig.model_fields.keys()):
+        if any(overlap(key, source) for source in document.sources):
+            del values[key]
+        elif any(overlap(key, anchor) for anchor in document.anchors):
+            del values[key]
+            ignored[key] = ONLY_AN_ANCHOR
+            warn_of_overridden_anchor(document, key)
+    for key, value in list(walk(values)):
+        if key.endswith(".manifests") and (value is None or isinstance(value, str)):
+            assign(values, key, manifest_list(value))
+    for key, value in settings.items():
+        assign(values, key, value)
+    return validate(CtcConfig, values, document), ignored
+
+
+def _with_run_length(config: CtcConfig) -> CtcConfig:
+    if config.trainer.max_steps or config.trainer.max_epochs:
+        return config
+    messages.note(
+        f"the config sets no length for the run, so it lasts {DEFAULT_EPOCHS} epochs; "
+        "set trainer.max_epochs=N or --max-steps N to change that"
+    )
+    trainer = config.trainer.model_copy(update={"max_epochs": DEFAULT_EPOCHS})
+    return config.model_copy(update={"trainer": trainer})

@@ -1,0 +1,99 @@
+"""Translating a whole NeMo training config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from halfstep.compat import nemo_data, nemo_model, nemo_optim, nemo_trainer, nemo_vocabulary
+from halfstep.compat.nemo_kinds import refuse_other_kinds
+from halfstep.compat.nemo_translation import Block, Translation
+from halfstep.config.ctc import CtcConfig
+from halfstep.config.document import Document, Problem, join, overlap
+
+_MODEL_SECTIONS = ("encoder", "preprocessor", "train_ds", "JasperEncoder")
+_LOSS_PER = {"mean_batch": "utterance", "mean_volume": "token", "mean": "utterance_token", "sum": "step"}
+_REFUSED = {
+    "init_from_nemo_model init_from_pretrained_model init_from_ptl_ckpt restore_from_path pretrained_model": (
+        "starting from a trained model"
+    ),
+}
+_MODEL_REFUSED = {
+    "adapters": "adapters",
+    "optim_param_groups": "optimizer settings for parts of a model",
+    "variational_noise.std": "variational noise",
+    "freeze_updates.enabled": "freezing parts of a model",
+    "interctc.loss_weights interctc.apply_at_layers": "intermediate CTC losses",
+}
+_MODEL_IGNORED = {
+    "log_prediction": "sample transcripts are not logged while training",
+    "skip_nan_grad": "a step whose gradients are not finite is always skipped",
+    "compute_eval_loss": "the validation loss is always computed",
+    "nemo_version": "a new model computes its features as current NeMo does",
+    "target": "the kind of model follows from its sections",
+    "interctc variational_noise freeze_updates": "it is switched off",
+}
+
+
+def has_nemo_sections(document: Document) -> bool:
+    return any(document.has(key) for key in ("model.preprocessor", "model.train_ds", "exp_manager"))
+
+
+def prepare(document: Document) -> None:
+    """Before overrides: refuse a file of another kind, and make room for overrides of `model.`."""
+    refuse_other_kinds(document)
+    if not any(document.has(join(place, name)) for place in ("model", "") for name in _MODEL_SECTIONS):
+        text = (
+            "this is neither a halfstep config (which has `task:`) nor the config of a NeMo speech "
+            "recogniser (which has `model.encoder`). `halfstep recipes` lists configs to start from."
+        )
+        raise document.error([Problem("", text)])
+    if isinstance(document.get("model"), str):  # NeMo 0.x keeps the model's name there
+        document.tree.setdefault("name", document.tree.pop("model"))
+
+
+def translate(document: Document, flags: Mapping[str, Any]) -> tuple[CtcConfig, dict[str, str]]:
+    """The config, and the document's keys that have no effect on it."""
+    translation = Translation(document, flags)
+    root = translation.open("")
+    # A config out of a .nemo file, and one for NeMo 0.x, has the model's sections at its top.
+    is_flat = any(document.has(name) for name in _MODEL_SECTIONS)
+    model = translation.open("model", "") if is_flat else root.child("model", strict=False)
+
+    decoder = nemo_model.translate_model(model)
+    nemo_model.translate_masks(model)
+    splits = nemo_data.translate_data(model)
+    nemo_vocabulary.translate_vocabulary(root, model, decoder, splits)
+    nemo_trainer.translate_trainer(root, splits)
+    nemo_trainer.translate_exp_manager(root, model)
+    nemo_optim.translate_optim(model)
+    _translate_the_rest(root, model)
+
+    config = translation.finish(CtcConfig)
+    translation.report()
+    in_file_order = sorted(translation.ignored.items(), key=lambda item: document.lines.get(item[0], 0))
+    return config.spelled_as(translation.spellings), dict(in_file_order)
+
+
+def _translate_the_rest(root: Block, model: Block) -> None:
+    model.put("loss_per", model.choose("ctc_reduction", _LOSS_PER), "ctc_reduction")
+    model.refuse_if_on(_MODEL_REFUSED)
+    model.ignore_all(_MODEL_IGNORED)
+    root.refuse_if_on(_REFUSED)
+    model.refuse_if_on(_REFUSED)
+    root.ignore("hydra", "halfstep does not run under Hydra")
+    root.ignore("init_strict", "the model starts from new weights")
+
+    seeded = max(root, model, key=lambda block: (block.is_overridden("seed"), block.peek("seed") is not None))
+    for block in (root, model):
+        block.ignore("seed", f"{seeded.spelling('seed')} takes its place")
+    if root.translation.setting("seed") is None or seeded.is_overridden("seed"):
+        seeded.copy("", {"seed": "seed"})
+
+    if any(entry != "_self_" and "hydra/" not in str(entry) for entry in root.get("defaults", list[Any], [])):
+        root.refuse("defaults", "halfstep does not compose configs. Copy the listed files into this one.")
+
+    shared = model.child("model_defaults", strict=False)
+    for name in shared.names():
+        key = shared.spelling(name)
+        is_referred_to = any(overlap(key, other) for other in root.document.sources | root.document.anchors)
+        if key in root.document.lines and not is_referred_to:
+            shared.ignore(name, "nothing in the file refers to it")

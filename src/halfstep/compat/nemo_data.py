@@ -1,0 +1,130 @@
+"""Translating the dataset sections and their augmentors."""
+
+import math
+from typing import Any
+
+from pydantic import NonNegativeInt
+
+from halfstep.compat.nemo_translation import OFF, SWITCHED_OFF, Block
+from halfstep.config.document import MISSING
+
+# In NeMo 0.10 one section holds what the splits share, with `train` and `eval` inside it.
+_SECTIONS = {
+    "train": "train_ds AudioToTextDataLayer_train AudioToTextDataLayer.train AudioToTextDataLayer",
+    "val": "validation_ds AudioToTextDataLayer_eval AudioToTextDataLayer.eval AudioToTextDataLayer",
+    "test": "test_ds",
+}
+_REFUSED = {
+    "is_tarred": "tarred datasets",
+    "is_concat": "sampling from several datasets by weight",
+    "bucketing_batch_size bucket_batch_size bucketing_weights": "batch sizes or weights for buckets",
+    "batch_duration quadratic_duration batch_tokens": "batches measured in seconds or tokens",
+    "input_cfg cuts_path shar_path": "Lhotse's data formats",
+    "noise_path perturb_speed rir_enabled lowpass_enabled compression_enabled clipping_enabled db_norm": (
+        "Lhotse's augmentation"
+    ),
+    "concatenate_samples truncate_duration cut_into_windows_duration pad_min_duration": (
+        "joining, cutting or padding clips"
+    ),
+    "min_tokens max_tokens": "limits on the number of tokens",
+}
+_REFUSED_UNLESS_NEGATIVE = {
+    "blank_index unk_index bos_id eos_id": "special labels in transcripts",
+    "min_tps max_tps": "limits on tokens per second",
+}
+_IGNORED = {
+    "pin_memory prefetch_factor persistent_workers use_dali use_lhotse defer_setup": (
+        "halfstep has its own data loader"
+    ),
+    "shuffle_n shuffle_buffer_size tarred_shard_strategy shard_manifests tarred_random_access shard_seed": (
+        "it applies to tarred data only"
+    ),
+    "bucketing_strategy use_bucketing num_buckets bucket_duration_bins bucket_buffer_size "
+    "num_cuts_for_bins_estimate use_semi_sorted_batching randomization_factor pad_id": (
+        "batches are packed without padding, so clips need no grouping by length"
+    ),
+    "concat_sampling_technique concat_sampling_temperature concat_sampling_probabilities concat_shuffle "
+    "concat_sampling_scale concat_sampling_seed": "is_concat is off",
+    "use_start_end_token": "CTC transcripts get no start or end token here",
+    "normalize_transcripts normalize parser": "text is fitted to the vocabulary, but numbers are not spelt out",
+    "int_values": "samples are always scaled to the range -1 to 1",
+    "trim": "NeMo does not read it either; its key is trim_silence",
+    "return_sample_id load_audio lang_field": "training does not need it",
+    "name val_dl_idx test_dl_idx": "a split's manifests are scored as one set",
+    "seed": "random draws follow the run's seed",
+}
+_LIMITS = {"min_duration": "min_duration", "max_duration": "max_duration", "max_utts": "max_clips"}
+_SPEED_KEYS = {"prob": "probability", "min_speed_rate": "min_stretch", "max_speed_rate": "max_stretch"}
+
+
+def manifest_list(value: Any) -> list[str]:
+    """Manifests come as one path, as paths joined by commas, or as lists of these to any depth."""
+    if isinstance(value, list):
+        return [path for item in value for path in manifest_list(item)]
+    if value in (None, MISSING):
+        return []
+    return [path.strip() for path in value.split(",") if path.strip()] if isinstance(value, str) else [value]
+
+
+def translate_data(model: Block) -> dict[str, Block]:
+    """Fill in `data.*` and `augment.speed`. Returns the section of each split."""
+    splits = {split: model.child(names, strict=False) for split, names in _SECTIONS.items()}
+    for split, block in splits.items():
+        _translate_split(block, f"data.{split}")
+        _translate_augmentor(block.child("augmentor"), is_training=split == "train")
+        if split == "train":
+            block.copy("data.train", {"shuffle": "shuffle", "drop_last": "drop_last"})
+            block.copy("data", {"num_workers": "workers"})
+        else:
+            block.ignore("shuffle drop_last", "every clip is scored, and their order does not matter")
+            block.ignore("num_workers", "the training set's num_workers serves all splits")
+    return splits
+
+
+def _translate_split(block: Block, section: str) -> None:
+    translation = block.translation
+    translation.spellings[section] = block.key
+    block.class_name()
+    manifests = manifest_list(block.take("manifest_filepath ds_item"))
+    block.put(f"{section}.manifests", manifests, "manifest_filepath ds_item")
+    block.copy(section, {"batch_size": "batch_size", "trim_silence": "trim_silence"})
+    for theirs, ours in _LIMITS.items():
+        limit = block.take(theirs)
+        block.put(f"{section}.{ours}", None if limit in (0, -1, math.inf) else limit, theirs)
+    if block.take("channel_selector") != "average":
+        block.put(f"{section}.channel", block.get("channel_selector", NonNegativeInt), "channel_selector")
+    rate = "model.features.sample_rate"
+    block.derived("sample_rate", translation.setting(rate), translation.spellings.get(rate, rate))
+
+    block.refuse_if_on(_REFUSED)
+    block.refuse_if_on(_REFUSED_UNLESS_NEGATIVE, off=(None, -1, math.inf))
+    block.refuse_if_on({"text_field": "transcripts in another field than `text`"}, off=(None, "text"))
+    if block.peek("use_lhotse") not in OFF:  # Lhotse reads the archives without being told is_tarred
+        block.refuse_if_on({"tarred_audio_filepaths": "tarred datasets"})
+    block.ignore("tarred_audio_filepaths", "is_tarred is off")
+    block.ignore_all(_IGNORED)
+    if section == "data.train" and block.peek("normalize_transcripts") not in OFF:
+        translation.notes.append(
+            f"{block.spelling('normalize_transcripts')} is on, but halfstep does not spell out numbers or "
+            "abbreviations; write them as words in the manifest"
+        )
+
+
+def _translate_augmentor(augmentor: Block, *, is_training: bool) -> None:
+    for name in augmentor.names():
+        if augmentor.peek(name) in OFF or augmentor.peek(f"{name}.prob") == 0:
+            augmentor.ignore(name, SWITCHED_OFF)
+        elif not is_training:
+            augmentor.refuse_if_on({name: "augmenting the clips that are scored"})
+        elif name == "speed":
+            _translate_speed(augmentor.child(name))
+        else:
+            augmentor.refuse_if_on({name: "this augmentor, only `speed`"})
+
+
+def _translate_speed(speed: Block) -> None:
+    speed.copy("augment.speed", _SPEED_KEYS)
+    speed.put("augment.speed.choices", max(speed.get("num_rates", int, 5), 0), "num_rates")
+    speed.ignore("sr", "clips are stretched at the model's sample rate")
+    speed.ignore("resample_type", "halfstep has one resampler")
+    speed.ignore("rng", "random draws follow the run's seed")

@@ -1,0 +1,45 @@
+"""Telling which kind of model a NeMo config describes."""
+
+import re
+
+from halfstep.config.document import Document, Problem, join
+
+# Each kind, the keys that give it away, and a pattern for the names of its classes. The first match wins.
+_OTHER_KINDS = (
+    ("a hybrid transducer and CTC model", "aux_ctc", "HybridRNNT"),
+    ("a transducer (RNN-T or TDT) model", "joint", "RNNT"),
+    ("a punctuation and capitalization model", "punct_head capit_head", "Punctuation"),
+    (
+        "a GPT or other Megatron language model",
+        "encoder_seq_length tensor_model_parallel_size",
+        "Megatron|GPT",
+    ),
+    ("self-supervised pre-training", "quantizer loss_list masking", "Wav2Vec|SelfSupervised|Reconstruction"),
+    ("an attention encoder-decoder model", "transf_decoder", "MultiTask|EncDecTransf|MTEncDec"),
+    ("a speaker diarization model", "diarizer sortformer_modules msdd_module", "Diar|Sortformer"),
+    ("a speaker recognition model", "", "Speaker|ECAPA"),
+    ("a text model", "language_model", r"\.nlp\."),
+    (
+        "an audio classification model",
+        "crop_or_pad_augment",
+        "Classification|Regression|MultiLayerPerceptron",
+    ),
+    ("a speech synthesis model", "text_tokenizer generator", r"\.tts\."),
+    ("an audio enhancement model", "mask_estimator estimator", r"\.audio\."),
+)
+_CLASS_KEYS = ("target", "_target_", "decoder._target_", "decoder.cls")
+_OLD_SECTIONS = {"JasperDecoderForClassification": "Classification", "JasperDecoderForSpkrClass": "Speaker"}
+
+
+def refuse_other_kinds(document: Document) -> None:
+    places = ("model", "")
+    classes = [str(document.get(join(place, key), "")) for place in places for key in _CLASS_KEYS]
+    classes += [hint for section, hint in _OLD_SECTIONS.items() if document.has(section)]
+    for kind, keys, pattern in _OTHER_KINDS:
+        has_key = any(document.get(join(place, key)) for place in places for key in keys.split())
+        if has_key or re.search(pattern, " ".join(classes)):
+            text = (
+                f"this describes {kind}, which halfstep does not support. "
+                "It works with CTC speech recognisers: Jasper, QuartzNet and Citrinet."
+            )
+            raise document.error([Problem("", text)])

@@ -1,0 +1,150 @@
+"""Translating the sections that describe the model: preprocessor, encoder, decoder and masking."""
+
+from collections.abc import Callable
+
+from pydantic import PositiveFloat, PositiveInt
+
+from halfstep.compat.nemo_jasper import INITIALIZERS, translate_jasper
+from halfstep.compat.nemo_translation import OFF, Block
+
+_FEATURES = "model.features"
+_FEATURE_KEYS = {
+    "lowfreq": "low_hz",
+    "mag_power": "power",
+    "log": "log",
+    "log_zero_guard_type": "log_guard_mode",
+    "dither": "dither",
+}
+_WINDOWS = {name: name for name in ("hann", "hamming", "blackman", "bartlett", "none")} | {"ones": "none"}
+_NORMALIZATIONS = {"per_feature": "per_feature", "all_features": "all_features"} | dict.fromkeys(
+    ["none", "NA", False], "none"
+)
+_LOG_GUARDS = {"tiny": 2.0**-126, "eps": 2.0**-23}  # of float32
+_FEATURES_REFUSED = {
+    "exact_pad stft_exact_pad": "this padding of the STFT",
+    "use_torchaudio": "torchaudio's features",
+    "use_grads": "gradients through the features",
+}
+_FEATURES_IGNORED = {
+    "pad_to pad_value max_duration": "batches are packed, so features are never padded",
+    "stft_conv": "the spectrum is always computed by FFT",
+    "rng": "random draws follow the run's seed",
+    "nb_max_freq": "narrow-band augmentation is off",
+}
+_MASK_KEYS = {"mask_value": "value"} | {
+    name: name
+    for name in (
+        "freq_masks",
+        "freq_width",
+        "time_masks",
+        "time_width",
+        "rect_masks",
+        "rect_freq",
+        "rect_time",
+    )
+}
+
+# Each translates an encoder's section and returns the width of its output.
+_ENCODERS: dict[str, Callable[[Block], int]] = {
+    "ConvASREncoder": translate_jasper,
+    "JasperEncoder": translate_jasper,
+}
+
+
+def translate_model(model: Block, *, for_training: bool = True) -> Block:
+    """Fill in `model.*`. Returns the decoder's section, whose vocabulary is left to the caller."""
+    preprocessor = model.child("preprocessor AudioToMelSpectrogramPreprocessor AudioPreprocessing")
+    if preprocessor.expect_class("AudioToMelSpectrogramPreprocessor", "AudioPreprocessing"):
+        _translate_features(preprocessor, model)
+        if for_training:
+            preprocessor.refuse_if_on({"nb_augmentation_prob": "narrow-band augmentation"})
+        else:
+            preprocessor.ignore("nb_augmentation_prob", "it applies to training only")
+
+    width = _translate_encoder(model.child("encoder JasperEncoder"), preprocessor)
+
+    decoder = model.child("decoder JasperDecoderForCTC")
+    if decoder.expect_class("ConvASRDecoder", "JasperDecoderForCTC"):
+        decoder.derived("feat_in", width, "the encoder")
+        decoder.put(
+            "model.head_init", decoder.choose("init_mode", INITIALIZERS, "xavier_uniform"), "init_mode"
+        )
+        if not decoder.get("add_blank", bool, True):
+            decoder.refuse("add_blank", "CTC needs a blank class. Set this to true.")
+
+    strategy = model.peek("decoding.strategy") or "greedy"
+    model.ignore("decoding", "decoding is always greedy")
+    if strategy not in ("greedy", "greedy_batch"):
+        model.translation.notes.append(
+            f"{model.document.name} asks for {strategy} decoding; halfstep decodes greedily, "
+            "so transcripts may differ from NeMo's"
+        )
+    return decoder
+
+
+def translate_masks(model: Block) -> None:
+    masks = model.child("spec_augment SpectrogramAugmentation")
+    if masks.expect_class("SpectrogramAugmentation"):
+        masks.copy("augment.masks", _MASK_KEYS)
+        masks.ignore("rng", "random draws follow the run's seed")
+        masks.ignore("use_vectorized_spec_augment use_numba_spec_augment", "halfstep has one implementation")
+
+
+def _translate_encoder(encoder: Block, preprocessor: Block) -> int | None:
+    name = encoder.class_name("ConvASREncoder")
+    if not encoder.exists:
+        encoder.refuse_whole(
+            "this section is missing, as in a config for fine-tuning, and halfstep does not support "
+            "starting from a trained model. Add an encoder, or use a config that has one."
+        )
+    elif name not in _ENCODERS:
+        encoder.refuse_whole(
+            f"halfstep does not support {name}. Use ConvASREncoder (Jasper, QuartzNet, Citrinet)."
+        )
+    else:
+        mels = encoder.translation.setting(f"{_FEATURES}.mels")
+        encoder.derived("feat_in", mels, preprocessor.spelling("features"))
+        return _ENCODERS[name](encoder)
+    return None
+
+
+def _translate_features(block: Block, model: Block) -> None:
+    def put(ours: str, value: object, names: str) -> None:
+        block.put(f"{_FEATURES}.{ours}", value, names)
+
+    block.translation.spellings[_FEATURES] = block.key
+    # NeMo 0.10's scripts hand the file's top-level rate to the preprocessor.
+    is_oldest = block.key.startswith("Audio")
+    rate = block.get("sample_rate", PositiveInt, model.get("sample_rate", int, 16000) if is_oldest else 16000)
+    put("sample_rate", rate, "sample_rate")
+    model.derived("sample_rate", rate, block.spelling("sample_rate"))
+
+    window = _samples(block, "window_size", rate, 0.02)
+    put("window_samples", window, "window_size n_window_size")
+    put("hop_samples", _samples(block, "window_stride", rate, 0.01), "window_stride n_window_stride")
+    put("fft_size", block.get("n_fft", int) or 1 << (window - 1).bit_length(), "n_fft")
+    put("window", block.choose("window", _WINDOWS, "hann"), "window")
+    put("mels", block.get("features", PositiveInt, 64), "features")
+    put("high_hz", block.get("highfreq", float) or None, "highfreq")
+    put("equal_area_filters", block.choose("mel_norm", {"slaney": True, None: False}, "slaney"), "mel_norm")
+    put("preemphasis", block.get("preemph", float | None, 0.97) or 0.0, "preemph")
+    guard = block.get("log_zero_guard_value", float | str)
+    put("log_guard", _LOG_GUARDS.get(guard, guard), "log_zero_guard_value")
+    if isinstance(block.peek("normalize"), dict):
+        block.refuse("normalize", "halfstep does not support a fixed mean and deviation. Use per_feature.")
+    else:
+        put("normalize", block.choose("normalize", _NORMALIZATIONS, "per_feature"), "normalize")
+    block.copy(_FEATURES, _FEATURE_KEYS)
+
+    block.choose("feat_type", {"logfbank": None, "fbank": None})
+    block.refuse_if_on({"frame_splicing": "frame splicing"}, off=(*OFF, 1))
+    block.refuse_if_on(_FEATURES_REFUSED)
+    block.ignore_all(_FEATURES_IGNORED)
+
+
+def _samples(block: Block, name: str, rate: int, default_seconds: float) -> int:
+    """A length that is given in seconds as `name`, or in samples as `n_name`."""
+    names = f"{name} n_{name}"
+    if block.spelling(names).endswith(f"n_{name}"):
+        return block.get(names, PositiveInt, int(default_seconds * rate))
+    return int(block.get(names, PositiveFloat, default_seconds) * rate)

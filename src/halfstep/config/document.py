@@ -1,0 +1,131 @@
+"""A config as plain data, with the origin of each key so that messages can point to it."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from halfstep.errors import UserError
+from halfstep.messages import listed
+
+MISSING = "???"
+"""The value of a setting that the user still has to give."""
+
+ABSENT: Any = object()
+
+
+@dataclass(frozen=True)
+class Unresolved:
+    """Stands for a `${...}` that failed, which is an error only if its value is needed."""
+
+    reason: str
+
+
+class Problem(NamedTuple):
+    key: str
+    text: str
+
+
+@dataclass
+class Document:
+    """Keys are dotted, with list positions as numbers: `a.0.b`."""
+
+    name: str
+    tree: dict[str, Any]
+    lines: dict[str, int] = field(default_factory=dict)
+    anchors: set[str] = field(default_factory=set)
+    """The keys that define a YAML anchor."""
+    sources: set[str] = field(default_factory=set)
+    """The keys that a `${...}` refers to."""
+    overridden: set[str] = field(default_factory=set)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return lookup(self.tree, key, default)
+
+    def has(self, key: str) -> bool:
+        return self.get(key, ABSENT) is not ABSENT
+
+    def is_overridden(self, key: str) -> bool:
+        """Whether an override set this key, a part of it or a section around it."""
+        return any(overlap(key, other) for other in self.overridden)
+
+    def error(self, problems: Sequence[Problem]) -> UserError:
+        """One error for all the problems. A fault that repeats along a list is shown once."""
+        alike: dict[tuple[str, ...], list[Problem]] = {}
+        for problem in dict.fromkeys(problems):
+            names = (part for part in problem.key.split(".") if not part.isdecimal())
+            alike.setdefault((problem.text, *names), []).append(problem)
+        lines = []
+        for (key, text), *others in alike.values():
+            more = f" (and {len(others)} more like it)" if others else ""
+            lines.append(f"{self._origin(key)}{key}{more}: {text}" if key else text)
+        if len(lines) == 1:
+            return UserError(f"{self.name}{', ' if self._origin(problems[0].key) else ': '}{lines[0]}")
+        return UserError(f"{self.name} has {len(lines)} problems:{listed(lines, most=50)}")
+
+    def _origin(self, key: str) -> str:
+        if any(
+            within(key, other) or (within(other, key) and key not in self.lines) for other in self.overridden
+        ):
+            return "override " if key else ""
+        return f"line {self.lines[key]}: " if key in self.lines else ""
+
+
+def join(*parts: object) -> str:
+    return ".".join(str(part) for part in parts if part != "")
+
+
+def within(key: str, section: str) -> bool:
+    return key == section or key.startswith(f"{section}.")
+
+
+def overlap(key: str, other: str) -> bool:
+    return within(key, other) or within(other, key)
+
+
+def lookup(tree: Any, key: str, default: Any = None) -> Any:
+    for part in key.split(".") if key else ():
+        if isinstance(tree, dict) and part in tree:
+            tree = tree[part]
+        elif isinstance(tree, list) and part.isdecimal() and int(part) < len(tree):
+            tree = tree[int(part)]
+        else:
+            return default
+    return tree
+
+
+def assign(tree: Any, key: str, value: Any) -> None:
+    """Set a key, making the sections on the way to it where there are none."""
+    first, _, rest = key.partition(".")
+    slot = int(first) if isinstance(tree, list) else first
+    if rest and not isinstance(lookup(tree, first), dict | list):
+        tree[slot] = {}
+    if rest:
+        assign(tree[slot], rest, value)
+    else:
+        tree[slot] = value
+
+
+def walk(tree: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Every key below `tree` with its value, sections included."""
+    if isinstance(tree, dict | list):
+        for name, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield join(key, name), value
+            yield from walk(value, join(key, name))
+
+
+def nearest(key: str, known: Iterable[str]) -> str | None:
+    """The known key that was most likely meant: a like name in the same section, or the name elsewhere."""
+    section, _, name = key.rpartition(".")
+    others = sorted(set(known) - {key})
+    beside = {other.rpartition(".")[2]: other for other in others if other.rpartition(".")[0] == section}
+    if close := difflib.get_close_matches(name, beside, n=1, cutoff=0.75):
+        return beside[close[0]]
+    namesakes = [other for other in others if other.rpartition(".")[2] == name]
+    close = difflib.get_close_matches(key, namesakes or others, n=1, cutoff=0 if namesakes else 0.85)
+    return close[0] if close else None
+
+
+def unknown_key(key: str, known: Iterable[str]) -> str:
+    meant = nearest(key, known)
+    return f"there is no such setting. {f'Did you mean {meant}?' if meant else 'Correct or remove it.'}"

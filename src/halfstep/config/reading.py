@@ -1,0 +1,225 @@
+"""Reading YAML as people save it, within limits on its size."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from halfstep.config.document import Document, join
+from halfstep.errors import UserError
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 100_000
+"""Counted with aliases expanded."""
+MAX_DEPTH = 40
+
+TEXT_LISTS = {"labels", "vocabulary"}
+"""The items of these lists are symbols, so `1`, `true` and `~` stay as they are written."""
+
+_TAG = "tag:yaml.org,2002:"
+# Close to YAML 1.2: `1e-5` is a number, while `no`, dates and `12:30` are text.
+_PLAIN_SCALARS = {
+    "null": r"~|null|Null|NULL|None|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?(([0-9][0-9_]*\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+|\.inf)|\.nan",
+    "merge": r"<<",
+}
+_KNOWN_TAGS = {_TAG + name for name in (*_PLAIN_SCALARS, "str", "seq", "map", "python/tuple")}
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+# Marks bytes that could not be decoded. They do no harm in a comment.
+_UNDECODED = "\U0010fffd"
+_REMEDIES = {
+    "escape": "Write a Windows path in single quotes or with forward slashes.",
+    "undefined alias": "Define the anchor (&name) above its first use.",
+    "'\\t'": "Indent with spaces only.",
+}
+
+
+def read_yaml(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}. Give the path of a YAML file.") from None
+    return parse_yaml(data, str(path))
+
+
+def parse_yaml(data: bytes, name: str) -> Document:
+    if len(data) > MAX_BYTES:
+        raise UserError(f"{name} is over {MAX_BYTES >> 20} MB, too large for a config. Give a YAML file.")
+    text = _decode(data)
+    try:
+        loader = _Loader(text)
+        tree = loader.load()
+    except yaml.MarkedYAMLError as error:
+        raise UserError(f"{name}, {_explain(error)}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UserError(f"{name}, line {line}: this is not text. Give a YAML file, saved as UTF-8.") from None
+    if not tree or not isinstance(tree, dict):
+        raise UserError(f"{name} holds no settings. A config is a YAML file of `key: value` lines.")
+    return Document(name, tree, loader.lines, loader.anchor_keys)
+
+
+def parse_value(text: str, key: str) -> Any:
+    """One value, read as it would be after `key:` in a file. Raises ValueError if it is malformed."""
+    try:
+        if text.startswith(("[", "{")):
+            return _Loader(text).load(key)
+        loader = _Loader("")
+        return loader.construct_plain(text)
+    except yaml.YAMLError as error:
+        raise ValueError(getattr(error, "problem", "it is not text")) from None
+
+
+def _decode(data: bytes) -> str:
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and 0 in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace")
+    text = re.sub("[\udc80-\udcff]", _UNDECODED, text).lstrip("\ufeff").rstrip("\x1a\0")
+    text = re.sub(r"\r+\n?", "\n", text)
+    # Text copied from a web page is often indented with no-break spaces.
+    text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])\xa0+", lambda found: " " * len(found[0]), text)
+    return _without_tabs(text)
+
+
+def _without_tabs(text: str) -> str:
+    """YAML forbids most tabs. Those that indent are left to fail if their width would be a guess."""
+    if not (re.search(r"(?m)^ +\t*[^\s#]", text) and re.search(r"(?m)^ *\t[ \t]*[^\s#]", text)):
+        text = re.sub(r"(?m)^[ \t]+(-\t)?", lambda found: found[0].expandtabs(4), text)
+    text = re.sub(r"(?m)^[ \t]+(?=#|$)", "", text)
+    return re.sub(r"(?<=[^\s\"']) *\t[ \t]*|(?<=[\"'])[ \t]+(?=#|\n)", " ", text)
+
+
+def _explain(error: yaml.MarkedYAMLError) -> str:
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    if isinstance(error, _Fault):
+        return f"line {line}: {error.problem}"
+    start = error.context_mark.line + 1 if error.context_mark else line
+    context = f" ({error.context} that starts on line {start})" if start != line else ""
+    remedies = (remedy for sign, remedy in _REMEDIES.items() if sign in str(error.problem))
+    remedy = next(remedies, "Check the indentation, colons, quotes and brackets there.")
+    return f"line {line}: this is not valid YAML: {error.problem}{context}. {remedy}"
+
+
+class _Fault(yaml.MarkedYAMLError):
+    """Well-formed YAML that cannot be a config."""
+
+    def __init__(self, mark: Any, problem: str) -> None:
+        super().__init__(problem=problem, problem_mark=mark)
+
+
+class _Loader(yaml.SafeLoader):
+    """Builds plain data in which each alias is a copy, and records where each key is."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(_TAG + name, re.compile(rf"(?:{pattern})\Z")) for name, pattern in _PLAIN_SCALARS.items()]
+    }
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.lines: dict[str, int] = {}
+        self.anchor_keys: set[str] = set()
+        self._anchored: set[yaml.Node | None] = set()
+        self._depth = 0
+        self._count = 0
+
+    def load(self, key: str = "") -> Any:
+        documents = []
+        while self.check_node():
+            node = self.get_node()
+            if node is not None and node.tag != _TAG + "null":
+                documents.append(node)
+        if len(documents) > 1:
+            raise _Fault(documents[1].start_mark, "a second YAML document starts here. Remove the `---`.")
+        self._count = 0
+        return self._build(documents[0], key) if documents else None
+
+    def construct_plain(self, text: str) -> Any:
+        return self._build(yaml.ScalarNode(self.resolve(yaml.ScalarNode, text, (True, False)), text), "")
+
+    def fetch_flow_collection_start(self, TokenClass: Any) -> None:
+        # The scanner reads ahead of the composer, and slows down with each open bracket.
+        if self.flow_level > MAX_DEPTH:
+            raise _Fault(self.get_mark(), f"brackets are nested over {MAX_DEPTH} deep. Flatten them.")
+        super().fetch_flow_collection_start(TokenClass)
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        event = self.peek_event()
+        if event.anchor and not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # YAML lets an anchor be redefined; PyYAML does not
+        self._enter(event.start_mark)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if event.anchor:
+            self._anchored.add(node)
+        return node
+
+    def _enter(self, mark: Any) -> None:
+        self._depth += 1
+        self._count += 1
+        if self._depth > MAX_DEPTH:
+            raise _Fault(mark, f"values are nested over {MAX_DEPTH} deep. Does an alias contain itself?")
+        if self._count > MAX_VALUES:
+            raise _Fault(mark, f"there are over {MAX_VALUES:,} values, aliases included. Use fewer.")
+
+    def _build(self, node: yaml.Node, key: str) -> Any:
+        if node.tag not in _KNOWN_TAGS:
+            raise _Fault(node.start_mark, f"the tag {node.tag} is not read. Write a plain value instead.")
+        if node in self._anchored:
+            self._anchored.remove(node)
+            self.anchor_keys.add(key)
+        self._enter(node.start_mark)
+        value: Any
+        if isinstance(node, yaml.MappingNode):
+            value = self._mapping(node, key)
+        elif isinstance(node, yaml.SequenceNode):
+            value = [self._item(item, join(key, index), item) for index, item in enumerate(node.value)]
+        else:
+            value = self._scalar(node, key)
+        self._depth -= 1
+        return value
+
+    def _item(self, node: yaml.Node, key: str, written_at: yaml.Node) -> Any:
+        self.lines[key] = written_at.start_mark.line + 1
+        return self._build(node, key)
+
+    def _mapping(self, node: yaml.MappingNode, key: str) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        inherited: dict[str, Any] = {}
+        for name, child in sorted(node.value, key=lambda pair: pair[0].tag != _TAG + "merge"):
+            if not isinstance(name, yaml.ScalarNode):
+                raise _Fault(name.start_mark, "a key must be a plain name. Check the brackets and colons.")
+            if name.tag == _TAG + "merge":
+                for base in child.value if isinstance(child, yaml.SequenceNode) else [child]:
+                    if not isinstance(base, yaml.MappingNode):
+                        raise _Fault(name.start_mark, "`<<` takes a section. Give the alias of one.")
+                    inherited = self._build(base, key) | inherited
+                continue
+            first_line = self.lines.get(join(key, name.value))
+            value = self._item(child, join(key, name.value), name)
+            if name.value in own and own[name.value] != value:
+                twice = f"{join(key, name.value)} is also set on line {first_line}. Keep one of the two."
+                raise _Fault(name.start_mark, twice)
+            own[name.value] = value
+        return inherited | own
+
+    def _scalar(self, node: yaml.Node, key: str) -> Any:
+        if _UNDECODED in node.value:
+            raise _Fault(node.start_mark, "this text is not UTF-8. Save the file as UTF-8.")
+        *_, section, name = ["", "", *key.split(".")]
+        if node.tag == _TAG + "merge" or (section in TEXT_LISTS and name.isdecimal()):
+            return node.value
+        try:
+            return self.construct_object(node)
+        except (ValueError, LookupError):
+            raise _Fault(node.start_mark, f"{node.value[:40]!r} is not a valid value. Quote it.") from None

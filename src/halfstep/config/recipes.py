@@ -1,0 +1,37 @@
+"""Finding the built-in recipes."""
+
+import glob
+from pathlib import Path
+
+from halfstep.config.document import nearest
+from halfstep.errors import UserError
+
+FOLDER = Path(__file__).resolve().parents[1] / "recipes"
+
+
+def list_recipes() -> dict[str, str]:
+    """Each recipe's name, with the first comment line of its file."""
+    return {path.stem: _first_comment(path) for path in sorted(FOLDER.glob("*.yaml"))}
+
+
+def find_config(source: str | Path) -> Path:
+    """The file that a path or a recipe's name stands for. A file of that name wins; a folder does not."""
+    path = Path(source).expanduser()
+    recipes = list_recipes()
+    if str(source) in recipes and not path.is_file():
+        return FOLDER / f"{source}.yaml"
+    if path.is_dir():
+        inside = f", such as {path / 'config.yaml'}" if (path / "config.yaml").is_file() else ""
+        raise UserError(f"{source} is a folder. Give a YAML file{inside}.")
+    if not path.exists():
+        meant = nearest(str(source), recipes) or next(
+            path.parent.glob(f"{glob.escape(path.stem)}.y*ml"), None
+        )
+        remedy = f"Did you mean {meant}?" if meant else f"The recipes are: {', '.join(recipes)}."
+        raise UserError(f"{source} is neither a file nor a built-in recipe. {remedy}")
+    return path
+
+
+def _first_comment(path: Path) -> str:
+    lines = path.read_text(encoding="utf-8").splitlines()
+    return next((line.lstrip("# ") for line in lines if line.startswith("#")), "")

@@ -1,0 +1,118 @@
+"""Checking plain data against a schema, with the problems in the user's own terms."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from halfstep.config.document import (
+    ABSENT,
+    MISSING,
+    Document,
+    Problem,
+    Unresolved,
+    join,
+    lookup,
+    unknown_key,
+    walk,
+)
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+_EXPECTED = {
+    "model_type": "a section of `key: value` lines",
+    "string_type": "text in quotes",
+    "int_parsing": "a whole number",
+    "int_type": "a whole number",
+    "int_from_float": "a whole number",
+    "float_parsing": "a number",
+    "float_type": "a number",
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "list_type": "a list such as [a, b]",
+    "tuple_type": "a list such as [a, b]",
+}
+
+
+def validate(
+    schema: type[Schema], values: dict[str, Any], document: Document, spellings: Mapping[str, str] = {}
+) -> Schema:
+    """`spellings` gives the document's key for each of the schema's that it spells differently."""
+    problems = [Problem(key, text) for key, value in walk(values) if (text := unusable(value))]
+    if not problems:
+        try:
+            return schema.model_validate(values)
+        except ValidationError as error:
+            problems = list(_problems(error, schema, values))
+    raise document.error([Problem(_spelled(key, spellings), text) for key, text in problems])
+
+
+def unusable(value: Any) -> str | None:
+    """Why a placeholder cannot serve as a value; None for any real value."""
+    if isinstance(value, Unresolved):
+        return value.reason
+    return "it is still ???. Give it a value, in the file or as key=value." if value == MISSING else None
+
+
+def wrong_value(value: Any, errors: list[ErrorDetails]) -> str:
+    """A value that may be of several types has one error for each."""
+    if errors[0]["type"] == "value_error":
+        return f"{errors[0]['msg'].removeprefix('Value error, ')}."
+    if not all(error["type"] in _EXPECTED or error["msg"].startswith("Input should be ") for error in errors):
+        return f"{shown(value)} is not valid: {errors[0]['msg'].lower()}."
+    wanted = (_EXPECTED.get(error["type"], error["msg"].removeprefix("Input should be ")) for error in errors)
+    return f"{shown(value)} is not valid; it must be {', or '.join(dict.fromkeys(wanted))}."
+
+
+def shown(value: Any) -> str:
+    """A value as YAML writes it, cut short if it is long."""
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    return repr(value[:80]) if isinstance(value, str) else reprlib.repr(value)
+
+
+def schema_keys(schema: type[BaseModel], values: Any, section: str = "") -> Iterator[str]:
+    """Every key that the schema allows, for each item of the lists in `values`."""
+    for name, field in schema.model_fields.items():
+        yield (key := join(section, name))
+        items = lookup(values, key)
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                for index in range(len(items)) if isinstance(items, list) else [""]:
+                    yield from schema_keys(kind, values, join(key, index))
+
+
+def _problems(error: ValidationError, schema: type[BaseModel], values: dict[str, Any]) -> Iterator[Problem]:
+    by_key: dict[str, list[ErrorDetails]] = {}
+    for details in error.errors():
+        by_key.setdefault(_key(details, values), []).append(details)
+    for key, errors in by_key.items():
+        value = lookup(values, key)
+        if errors[0]["type"] == "missing":
+            yield Problem(key, "this setting is required. Add it.")
+        elif errors[0]["type"] == "extra_forbidden":
+            while isinstance(value, dict) and len(value) == 1:  # the rest of a mistyped override
+                key, value = join(key, *value), next(iter(value.values()))
+            yield Problem(key, unknown_key(key, schema_keys(schema, values)))
+        else:
+            yield Problem(key, wrong_value(value, errors))
+
+
+def _key(details: ErrorDetails, values: dict[str, Any]) -> str:
+    """An error's location, without the names that pydantic gives to the members of a union."""
+    *parts, last = details["loc"] or [""]
+    key = ""
+    for part in parts:
+        if lookup(values, join(key, part), ABSENT) is not ABSENT:
+            key = join(key, part)
+    is_key = details["type"] in ("missing", "extra_forbidden")
+    return join(key, last) if is_key or lookup(values, join(key, last), ABSENT) is not ABSENT else key
+
+
+def _spelled(key: str, spellings: Mapping[str, str]) -> str:
+    section, _, last = key.rpartition(".")
+    if key not in spellings and last.isdecimal() and section in spellings:
+        return join(spellings[section], last)
+    return spellings.get(key, key)
