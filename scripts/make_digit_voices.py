@@ -38,7 +38,7 @@ def speak(text: str, voice: str, speed: int, pitch: int) -> Samples:
 
 def main() -> None:
     DIGITS_FOLDER.mkdir(exist_ok=True)
-    index = []
+    index: list[dict[str, object]] = []
     for split, variants in VARIANTS.items():
         for variant in variants.split():
             name, voice = f"voice{len(index):02}", f"{ACCENTS[len(index) // 2 % len(ACCENTS)]}+{variant}"

@@ -1,5 +1,6 @@
 """Manifests for Carnegie Mellon's AN4 corpus, from its original layout in a folder or an archive."""
 
+import io
 import lzma
 import re
 import tarfile
@@ -51,7 +52,7 @@ def _open_source(source: Path) -> Iterator[_Files]:
     if source.is_dir():
         roots = [source, *sorted(source.glob("*/"))]
         paths = (path for root in roots if (root / _MARKER).is_file() for path in sorted(root.rglob("*")))
-        yield {path.relative_to(source).as_posix(): partial(path.open, "rb") for path in paths}
+        yield {path.relative_to(source).as_posix(): partial(io.FileIO, path) for path in paths}
     elif not source.exists():
         raise UserError(f"{source} does not exist. Name AN4's folder or its archive.")
     elif tarfile.is_tarfile(source):

@@ -218,7 +218,7 @@ def _dropped_by_reason(
 ) -> list[str]:
     reasons = {"min_duration": "shorter than", "max_duration": "longer than", "max_clips": "beyond"}
     return [
-        f"{_amount(lengths)}: {reason} {setting(key)} = {getattr(split, key):g}"
+        f"{_amount(lengths)}: {reason} {setting(key)} = {getattr(split, key)}"
         for key, reason in reasons.items()
         if (lengths := [finding.seconds for finding in findings if finding.excluded_by == key])
     ]

@@ -20,6 +20,8 @@ Samples = NDArray[np.float32]
 _REMEDY = "Restore the file, or leave it out."
 _LOSSY_FORMATS = ("MP3", "OGG")
 _RUN_UP_FRAMES = 32768  # Lossy decoders need earlier frames before their output is exact.
+_COUNT_ALLOWANCE = {"MP3": 2304}  # Encoders differ by a block or two in what they count.
+_MAX_OGG_PAGE_BYTES = 65307
 _OPEN_ENDED_BYTES = 0x7F000000  # Programs that write to a pipe state about 2 or 4 GB for "unknown".
 _OPEN_ENDED_FRAMES = 2**40
 _STATED_BYTES = re.compile(r"^ *(?:data|SSND|Data Size|riff) *: (\d+) \(should be (\d+)\)", re.M)
@@ -40,7 +42,10 @@ class _UnsupportedError(Exception):
 
 def decode(path: str, offset: float, duration: float | None) -> Decoded:
     try:
-        with Path(path).open("rb") as file:
+        with Path(path).open("rb") as opened:
+            # Decoders cannot go back in a pipe, and soundfile takes any file named .raw to have no header.
+            is_plain = opened.seekable() and not path.lower().endswith(".raw")
+            file: BinaryIO = opened if is_plain else io.BytesIO(opened.read())
             head = file.read(1024)
             if not head:
                 raise AudioError(f"{path} is empty (0 bytes). {_REMEDY}")
@@ -62,8 +67,7 @@ def decode(path: str, offset: float, duration: float | None) -> Decoded:
 def _decode_with_libsndfile(
     path: str, file: BinaryIO, head: bytes, offset: float, duration: float | None
 ) -> Decoded:
-    # soundfile takes any file named .raw to have no header.
-    source = io.BytesIO(head + file.read()) if path.lower().endswith(".raw") else os.fsencode(path)
+    source = io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else os.fsencode(path)
     try:
         sound = soundfile.SoundFile(source)
     except soundfile.LibsndfileError:
@@ -71,20 +75,24 @@ def _decode_with_libsndfile(
     with sound:
         rate, frames = sound.samplerate, sound.frames
         length = mp3.known_length(file) if sound.format == "MP3" else "stated"
-        if length == "unknown" or frames > _OPEN_ENDED_FRAMES:
+        # libsndfile stops after the first of several Ogg streams. Their serial numbers tell them apart.
+        is_chained = sound.format == "OGG" and _last_ogg_page(file)[14:18] not in (b"", head[14:18])
+        if length == "unknown" or frames > _OPEN_ENDED_FRAMES or is_chained:
             raise _UnsupportedError(f"is damaged, or {sound.format} audio that does not state its length")
-        if _is_truncated(sound, head):
+        if _is_truncated(sound, file, head):
             raise _truncated(path, frames / rate)
         start = round(min(offset * rate, frames))
         stop = frames if duration is None else start + round(min(duration * rate, frames - start))
         first = max(0, start - _RUN_UP_FRAMES) if sound.format in _LOSSY_FORMATS else start
+        if not sound.seekable():  # Some telephone codecs, such as GSM.
+            first = 0
         try:
             samples = _read(sound, first, stop)
         except soundfile.LibsndfileError as error:
             cause = error.error_string.removeprefix("Error : ").rstrip(".")
             raise AudioError(f"{path} is truncated or damaged ({cause}). {_REMEDY}") from None
     end = first + len(samples)
-    if end < stop and length == "stated":
+    if end + _COUNT_ALLOWANCE.get(sound.format, 0) < stop and length == "stated":
         raise _truncated(path, end / rate)
     return Decoded(samples[start - first :], rate, (end if end < stop else frames) / rate)
 
@@ -99,21 +107,29 @@ def _read(sound: soundfile.SoundFile, start: int, stop: int) -> Samples:
     return sound.read(stop - start, "float32", always_2d=True)
 
 
-def _is_truncated(sound: soundfile.SoundFile, head: bytes) -> bool:
-    """libsndfile reads what is left of a truncated file without complaint; only its log tells."""
+def _is_truncated(sound: soundfile.SoundFile, file: BinaryIO, head: bytes) -> bool:
+    """libsndfile reads what is left of a truncated file without complaint."""
     if sound.format == "NIST":
         stated = re.search(rb"sample_count -i (\d+)", head)
         # Some corpora count the samples of all channels together.
         return stated is not None and int(stated[1]) > sound.frames * sound.channels
-    log = sound.extra_info
     if sound.format == "OGG":
-        return "lacks an end-of-stream bit" in log and "Junk after the last page" in log
+        # A page's header ends with a count of its segments, and then their sizes.
+        page = _last_ogg_page(file)
+        return len(page) < 27 or len(page) < 27 + page[26] + sum(page[27 : 27 + page[26]])
+    log = sound.extra_info
     if sound.format == "RF64":
         return "does not match value from 'ds64'" in log
     # Careless writers count the header as data, so a few bytes may be missing from a whole file.
     return any(
         int(present) + 128 < int(stated) < _OPEN_ENDED_BYTES for stated, present in _STATED_BYTES.findall(log)
     )
+
+
+def _last_ogg_page(file: BinaryIO) -> bytes:
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _MAX_OGG_PAGE_BYTES))
+    _, start, rest = file.read().rpartition(b"OggS\0")
+    return start + rest if start else b""
 
 
 def _truncated(path: str, seconds: float) -> AudioError:

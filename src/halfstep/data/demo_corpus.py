@@ -62,7 +62,7 @@ def _string_together(words: list[str], takes: _Takes, random: np.random.Generato
         parts += [take * random.uniform(0.7, 1.0), pause(0.03, 0.15)]
     speech = np.concatenate(parts)
     noise = random.standard_normal(len(speech), np.float32) * 10 ** random.uniform(-3.2, -2.3)
-    return (speech + noise) * random.uniform(0.2, 1.0)
+    return ((speech + noise) * random.uniform(0.2, 1.0)).astype(np.float32)
 
 
 def _write_wav(path: Path, samples: Samples) -> None:

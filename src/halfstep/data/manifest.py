@@ -21,9 +21,11 @@ EXPECTED_FORM = (
     "A manifest is UTF-8 text with one JSON object on each line, such as\n"
     '  {"audio_filepath": "clips/0001.wav", "duration": 2.5, "text": "hello world"}'
 )
+_MAX_SECONDS = 1e15
 _HEAD_BYTES = 4096
 _PADDING = " \t\r\n\ufeff\u00a0\x1a"  # Joining files leaves byte-order marks and end-of-file marks inside.
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_NEVER_IN_PATHS = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 _parse_json = json.JSONDecoder(strict=False).decode
 
 
@@ -58,7 +60,7 @@ class _LineError(Exception):
 
 def iter_manifest(path: str | Path, *, need_text: bool) -> Iterator[Utterance]:
     """Yield the good lines as they are read, then raise one error for all the bad ones."""
-    manifest = str(Path(path).expanduser())
+    manifest = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for a name such as ~old.json)
     resolver = PathResolver(manifest)
     bad_lines: dict[str, list[int]] = {}
     details: dict[str, str] = {}
@@ -107,19 +109,21 @@ def write_manifest(path: str | Path, records: Iterable[Mapping[str, Any]]) -> No
 
 def looks_like_manifest(path: str | Path) -> bool:
     """Whether the file is meant as a manifest. It may be a faulty one: reading it then says what is wrong."""
-    path = Path(path).expanduser()
     try:
+        path = Path(path).expanduser()
         if not path.is_file():
             return False
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
-    except OSError:
+    except (OSError, RuntimeError):
         return False
     # Without their zero bytes, the keys read the same in every encoding.
     text = head.replace(b"\0", b"").decode("ascii", "ignore").lstrip()
     keys = "|".join(AUDIO_KEYS)
-    has_record = re.search(rf"""^[\[{{][^{{]*{{?[^{{]*["']({keys}|duration|text)["']\s*:""", text, re.M)
-    return bool(has_record or re.match(rf"""([\w" ]*[,;\t])*"?({keys})"?[,;\t\r\n]""", text))
+    starts_as_json = rf"""\A[\[{{](?s:.*)["']({keys}|duration|text)["']\s*:"""
+    has_a_record = rf'^{{.*"({keys})"\s*:'
+    starts_as_table = rf'\A([\w" ]*[,;\t])*"?({keys})"?[,;\t\r\n]'
+    return any(re.search(form, text, re.M) for form in (starts_as_json, has_a_record, starts_as_table))
 
 
 def _numbered_lines(manifest: str) -> Iterator[tuple[int, str]]:
@@ -209,7 +213,7 @@ def _audio_path(record: dict[str, Any]) -> str:
     for key in AUDIO_KEYS:
         if (path := record.get(key)) is None:
             continue
-        if not isinstance(path, str) or not path.strip() or "\0" in path:
+        if not isinstance(path, str) or not path.strip() or _NEVER_IN_PATHS.search(path):
             raise _LineError(f'"{key}" must be the path of one file', _shown(path))
         if re.match(r"\w{2,}://", path):
             raise _LineError(f'"{key}" is a URL; download the file and give its path', _shown(path))
@@ -225,7 +229,7 @@ def _seconds(record: dict[str, Any], key: str) -> float | None:
         seconds = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         seconds = math.nan
-    if not 0 <= seconds < math.inf:
+    if not 0 <= seconds < _MAX_SECONDS:
         raise _LineError(f'"{key}" must be a number of seconds, 0 or more, such as 2.5', _shown(value))
     return seconds
 
@@ -242,7 +246,7 @@ def _text(record: dict[str, Any], resolver: PathResolver, is_needed: bool) -> st
         if not isinstance(text, str):
             raise _LineError('"text" must be a string in double quotes', _shown(text))
         if not text.isascii() and _SURROGATE.search(text):
-            raise _LineError('"text" has half of a \\u surrogate pair; write it again as UTF-8', ascii(text))
+            raise _LineError('"text" has half of a \\u surrogate pair; write it again as UTF-8', _shown(text))
     except _LineError:
         if is_needed:
             raise
@@ -260,6 +264,7 @@ def _read_transcript(path: str) -> str:
 
 def _shown(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
+    text = text.encode(errors="backslashreplace").decode()
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 

@@ -9,6 +9,8 @@ import threading
 from functools import cache
 from typing import BinaryIO, Literal
 
+_END_TAG_BYTES = 4096
+
 
 def is_mp3(head: bytes) -> bool:
     return re.match(rb"ID3|\xff[\xe2-\xe7\xf2-\xf7\xfa-\xff]", head) is not None
@@ -23,10 +25,15 @@ def known_length(file: BinaryIO) -> Literal["stated", "estimated", "unknown"]:
     file.seek(0)
     tag = file.read(10)
     tag_size = sum(byte << 7 * place for place, byte in enumerate(reversed(tag[6:])))
-    file.seek(10 + tag_size if tag.startswith(b"ID3") else 0)
+    start = file.seek(10 + tag_size if tag.startswith(b"ID3") else 0)
     stream = file.read(32768).lstrip(b"\0")
-    if re.search(b"Xing|Info", stream[:48]):
-        return "stated"
+    if header := re.search(rb"(?:Xing|Info)\0\0\0(.)....(....)", stream[:64], re.S):
+        states_size = header[1][0] & 3 == 3
+        # In files that were joined end to end, the header covers only the first.
+        goes_on = (
+            states_size and file.seek(0, os.SEEK_END) - start > int.from_bytes(header[2]) + _END_TAG_BYTES
+        )
+        return "unknown" if goes_on else "stated"
     if len(stream) < 4:
         return "unknown"
     # Frames of one bit rate start alike, but for a padding bit, and differ in size by at most that byte.

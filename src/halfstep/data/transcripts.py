@@ -28,7 +28,7 @@ def check_text(clips: Sequence[Clip], vocabulary: Vocabulary, *, name: str) -> N
         if lost := vocabulary.unknown(text):
             unknown += lost
             affected.append(clip)
-    if clips and not characters:
+    if name == "train" and clips and not characters:
         raise UserError(
             f'every "text" of the {name} data is empty (first at {clips[0].utterance.where}). '
             "Add the transcripts."
