@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+import sentencepiece
 import torch
 from torch import Tensor
 
@@ -99,12 +100,8 @@ def _read_model(archive: _Archive) -> NemoModel:
     config = translation.finish(CtcModelConfig, "model")
 
     pieces = _tokenizer(archive, tokenizer) if tokenizer.exists else None
-    weights = import_weights(_state_dict(archive), config, str(archive.path))
-    if labels is not None and weights["head.bias"].shape != (len(labels) + 1,):
-        raise UserError(
-            f"{archive.path}: the config lists {len(labels)} labels, but the weights are for "
-            f"{weights['head.bias'].numel() - 1}. Save the model again with its own vocabulary."
-        )
+    symbols = _count_pieces(pieces, archive.path) if pieces is not None else len(labels or [])
+    weights = import_weights(_state_dict(archive), config, symbols, str(archive.path))
     for text in translation.notes:
         messages.note(text)
     if reflects:
@@ -134,6 +131,15 @@ def _tokenizer(archive: _Archive, tokenizer: Block) -> bytes:
     name = re.split(r"[:/\\]", str(tokenizer.peek("model_path") or "tokenizer.model"))[-1]
     models = [member for member in archive.members if member.endswith(".model")]
     return archive.read(models[0] if len(models) == 1 else name, MAX_TOKENIZER_BYTES)
+
+
+def _count_pieces(tokenizer: bytes, path: Path) -> int:
+    processor = sentencepiece.SentencePieceProcessor()
+    try:
+        processor.LoadFromSerializedProto(tokenizer)
+    except RuntimeError:
+        raise UserError(f"{path}: its tokenizer is damaged. Download or copy the model again.") from None
+    return processor.get_piece_size()
 
 
 def _state_dict(archive: _Archive) -> dict[str, Tensor]:

@@ -5,12 +5,12 @@ from typing import Any
 
 from halfstep.compat import nemo_data, nemo_model, nemo_optim, nemo_trainer, nemo_vocabulary
 from halfstep.compat.nemo_kinds import refuse_other_kinds
-from halfstep.compat.nemo_translation import Block, Translation
+from halfstep.compat.nemo_translation import SWITCHED_OFF, Block, Translation
 from halfstep.config.ctc import CtcConfig
 from halfstep.config.document import Document, Problem, join, overlap
 
 _MODEL_SECTIONS = ("encoder", "preprocessor", "train_ds", "JasperEncoder")
-_LOSS_PER = {"mean_batch": "utterance", "mean_volume": "token", "mean": "utterance_token", "sum": "step"}
+_LOSS_PER = {"mean_batch": "utterance", "mean_volume": "token", "mean": "utterance_token", "sum": "batch"}
 _REFUSED = {
     "init_from_nemo_model init_from_pretrained_model init_from_ptl_ckpt restore_from_path pretrained_model": (
         "starting from a trained model"
@@ -29,7 +29,7 @@ _MODEL_IGNORED = {
     "compute_eval_loss": "the validation loss is always computed",
     "nemo_version": "a new model computes its features as current NeMo does",
     "target": "the kind of model follows from its sections",
-    "interctc variational_noise freeze_updates": "it is switched off",
+    "interctc variational_noise freeze_updates": SWITCHED_OFF,
 }
 
 
@@ -82,11 +82,7 @@ def _translate_the_rest(root: Block, model: Block) -> None:
     root.ignore("hydra", "halfstep does not run under Hydra")
     root.ignore("init_strict", "the model starts from new weights")
 
-    seeded = max(root, model, key=lambda block: (block.is_overridden("seed"), block.peek("seed") is not None))
-    for block in (root, model):
-        block.ignore("seed", f"{seeded.spelling('seed')} takes its place")
-    if root.translation.setting("seed") is None or seeded.is_overridden("seed"):
-        seeded.copy("", {"seed": "seed"})
+    root.copy("", {"seed model.seed trainer.seed": "seed"})
 
     if any(entry != "_self_" and "hydra/" not in str(entry) for entry in root.get("defaults", list[Any], [])):
         root.refuse("defaults", "halfstep does not compose configs. Copy the listed files into this one.")

@@ -40,33 +40,27 @@ def translate_jasper(encoder: Block) -> int:
     blocks = encoder.items("jasper")
     put("blocks", [{} for _ in blocks], "jasper")
     merge = encoder.choose("residual_mode", _MERGES, "add")
-    dense_strides: list[int] = []  # of the dense blocks directly before this one
-    width = 0
+    residual, width = "none", 0
     for index, block in enumerate(blocks):
         section = f"model.encoder.blocks.{index}"
         block.translation.spellings[section] = block.key
         # In NeMo a block's mode also holds for the blocks after it.
         merge = block.choose("residual_mode", _MERGES) or merge
         block.put(f"{section}.residual_merge", merge, "residual_mode")
-        residual = _residual(block, dense_strides)
+        residual = _residual(block, after_dense=residual == "dense")
         block.put(f"{section}.residual", residual, "residual")
-        width, stride = _translate_convolutions(block, section)
+        width = _translate_convolutions(block, section)
         _translate_squeeze_excite(block, section)
-        dense_strides = [*dense_strides, stride] if residual == "dense" else []
     return width
 
 
-def _residual(block: Block, dense_strides: list[int]) -> str:
+def _residual(block: Block, *, after_dense: bool) -> str:
     if not block.get("residual", bool, False):
         block.ignore("residual_dense", "the block has no residual connection")
         return "none"
     if block.get("residual_dense", bool, False):
-        if any(stride > 1 for stride in dense_strides):
-            block.refuse(
-                "residual_dense", "dense residuals cannot span a block with a stride. Remove one of them."
-            )
         return "dense"
-    if dense_strides:
+    if after_dense:
         block.refuse(
             "residual",
             "halfstep does not support a plain residual directly after dense blocks, which NeMo connects to "
@@ -75,8 +69,8 @@ def _residual(block: Block, dense_strides: list[int]) -> str:
     return "input"
 
 
-def _translate_convolutions(block: Block, section: str) -> tuple[int, int]:
-    """Returns the block's channels and stride."""
+def _translate_convolutions(block: Block, section: str) -> int:
+    """Returns the block's channels."""
     for name in ("filters", "kernel"):
         if block.peek(name) is None:
             block.refuse(name, "each block needs this setting. Add it.")
@@ -108,7 +102,7 @@ def _translate_convolutions(block: Block, section: str) -> tuple[int, int]:
     elif lookahead >= 0:
         block.put(f"{section}.lookahead", lookahead, "future_context")
     block.refuse_if_on({"tied": "weights that a block's repeats share"})
-    return channels, stride
+    return channels
 
 
 def _translate_squeeze_excite(block: Block, section: str) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from halfstep.compat.nemo_translation import OFF, Block
+from halfstep.compat.nemo_translation import OFF, SWITCHED_OFF, Block
 
 _PRECISIONS = {
     **dict.fromkeys(["32", "32-true", "fp32"], "fp32"),
@@ -63,7 +63,7 @@ _MANAGER_IGNORED = {
     "resume_past_end": "a finished run is never overwritten",
     "disable_validation_on_resume": "a resumed run validates at the same steps as an unbroken one",
     "create_checkpoint_callback": "checkpoints always go to the run's folder",
-    "ema early_stopping_callback_params ipl_epoch_stopper_callback_params": "it is switched off",
+    "ema early_stopping_callback_params ipl_epoch_stopper_callback_params": SWITCHED_OFF,
     "summary_writer_kwargs": "halfstep sets up TensorBoard itself",
     "files_to_copy": "the run's folder gets the resolved config and no other copies",
     "log_step_timing log_delta_step_timing step_timing_kwargs log_tflops_per_sec_per_gpu": (
@@ -96,7 +96,6 @@ def translate_trainer(root: Block, splits: dict[str, Block]) -> None:
         "trainer.accumulate", trainer.get("accumulate_grad_batches", PositiveInt), "accumulate_grad_batches"
     )
     trainer.copy("trainer", {"log_every_n_steps row_log_interval": "log_every"})
-    trainer.copy("", {"seed": "seed"})
     trainer.copy("output", {"default_root_dir": "parent"})
     bar = "enable_progress_bar progress_bar_refresh_rate"
     trainer.put("trainer.progress_bar", bool(trainer.get(bar, int | bool, True)), bar)

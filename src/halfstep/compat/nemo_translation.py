@@ -23,7 +23,7 @@ from halfstep.config.validation import Schema, shown, unusable, validate, wrong_
 
 ONLY_AN_ANCHOR = "it only defines a YAML anchor, whose value is copied to its aliases as the file is read"
 SWITCHED_OFF = "it is switched off"
-OFF = (None, False, "", [], {}, MISSING, "no", "off")
+OFF: tuple[Any, ...] = (None, False, "", [], {}, MISSING, "no", "off")
 
 # Older releases keep a section's arguments one or two levels further down.
 _WRAPPERS = ("params", "init_params", "header", "args", "args.params")
@@ -74,7 +74,8 @@ class Translation:
         """Account for the keys that nothing asked for, then check the settings under `section`."""
         for key in list(self._left_over()):
             self._account_for(key)
-        self.ignored = {key: reason for key, reason in self.ignored.items() if key not in self.used}
+        in_effect = self.used | self.document.sources
+        self.ignored = {key: reason for key, reason in self.ignored.items() if key not in in_effect}
         if self.problems:
             raise self.document.error(self.problems)
         values: dict[str, Any] = {}

@@ -10,6 +10,7 @@ from halfstep.config.features import FeatureConfig
 from halfstep.config.jasper import JasperBlockConfig, JasperConfig
 from halfstep.errors import UserError
 from halfstep.messages import listed
+from halfstep.models.ctc import CtcNetwork
 
 _FEATURIZER = "preprocessor.featurizer"
 _FIXED_NAMES = {
@@ -30,25 +31,30 @@ def weight_names(config: CtcModelConfig) -> dict[str, str]:
     return _FIXED_NAMES | dict(_jasper_names(config.encoder))
 
 
-def import_weights(state: dict[str, Tensor], config: CtcModelConfig, origin: str) -> dict[str, Tensor]:
-    """NeMo's state dict under halfstep's names. A weight that is missing or left over is an error."""
+def import_weights(
+    state: dict[str, Tensor], config: CtcModelConfig, symbols: int, origin: str
+) -> dict[str, Tensor]:
+    """NeMo's state dict under halfstep's names. Any weight that does not fit is an error."""
+    expected = CtcNetwork(config, symbols).state_dict()  # costs little: its weights are never written
     left = {_unmasked(name): name for name in state if not name.endswith(_NOT_NEEDED)}
     weights, faults = {}, []
     for ours, theirs in weight_names(config).items():
-        if found := left.pop(_unmasked(theirs), None):
-            weight = state[found].float()
-            weights[ours] = (
-                weight.squeeze(EXTRA_AXES[ours]) if ours in EXTRA_AXES and weight.ndim == 3 else weight
-            )
-        elif ours not in _OPTIONAL:
-            faults.append(f"{theirs} is missing")
+        found = left.pop(_unmasked(theirs), None)
+        shape = (expected[ours].unsqueeze(EXTRA_AXES[ours]) if ours in EXTRA_AXES else expected[ours]).shape
+        if found is None:
+            faults += [] if ours in _OPTIONAL else [f"{theirs} is missing"]
+        elif state[found].shape != shape:
+            faults.append(f"{found} has the shape {list(state[found].shape)}, not {list(shape)}")
+        else:
+            weights[ours] = state[found].float().reshape(expected[ours].shape)
     faults += [f"{name} has no place in the model" for name in left.values()]
     if faults:
         raise UserError(
-            f"{origin}: the weights do not fit the model that its config describes. "
+            f"{origin}: the weights do not fit its config and its vocabulary of {symbols:,}. "
             f"Save the model again with NeMo, without adapters or other added parts.{listed(faults)}"
         )
-    if (basis := state.get(f"{_FEATURIZER}.stft.forward_basis")) is not None:
+    basis = state.get(f"{_FEATURIZER}.stft.forward_basis")
+    if basis is not None and basis.shape[1:] == (1, config.features.fft_size):
         weights["features.window"] = _window_of(basis, config.features)
     return weights
 
@@ -64,7 +70,7 @@ def _window_of(basis: Tensor, features: FeatureConfig) -> Tensor:
     That window is periodic, unlike the one computed from the config.
     """
     start = (features.fft_size - features.window_samples) // 2
-    return basis.flatten()[start : start + features.window_samples].to(torch.float32, copy=True)
+    return basis[0, 0, start : start + features.window_samples].to(torch.float32, copy=True)
 
 
 def _jasper_names(encoder: JasperConfig) -> Iterator[tuple[str, str]]:

@@ -36,10 +36,11 @@ _BYTE_ORDER_MARKS = {
 }
 # Marks bytes that could not be decoded. They do no harm in a comment.
 _UNDECODED = "\U0010fffd"
+_TAB_INDENT = re.compile(r"^[ -]*\t[ \t-]*", re.MULTILINE)
 _REMEDIES = {
     "escape": "Write a Windows path in single quotes or with forward slashes.",
     "undefined alias": "Define the anchor (&name) above its first use.",
-    "'\\t'": "Indent with spaces only.",
+    "'\\t'": "Use spaces in place of tabs.",
 }
 
 
@@ -55,7 +56,28 @@ def read_yaml(path: Path) -> Document:
 def parse_yaml(data: bytes, name: str) -> Document:
     if len(data) > MAX_BYTES:
         raise UserError(f"{name} is over {MAX_BYTES >> 20} MB, too large for a config. Give a YAML file.")
-    text = _decode(data)
+    text = _tidy(_decode(data))
+    tab = _TAB_INDENT.search(text)
+    if not tab:
+        return _parse(text, name)
+    # YAML forbids tabs as indentation. They are accepted if their width makes no difference.
+    documents, errors = [], []
+    for width in (2, 4, 8):
+        try:
+            documents.append(_parse(_expand_tabs(text, width), name))
+        except UserError as error:
+            errors.append(error)
+    if not documents:
+        raise errors[0]
+    if any(document.tree != documents[0].tree for document in documents):
+        line = text.count("\n", 0, tab.start()) + 1
+        raise UserError(
+            f"{name}, line {line}: with this tab the nesting is unclear. Indent with spaces only."
+        )
+    return documents[0]
+
+
+def _parse(text: str, name: str) -> Document:
     try:
         loader = _Loader(text)
         tree = loader.load()
@@ -74,8 +96,7 @@ def parse_value(text: str, key: str) -> Any:
     try:
         if text.startswith(("[", "{")):
             return _Loader(text).load(key)
-        loader = _Loader("")
-        return loader.construct_plain(text)
+        return _Loader("").construct_plain(text, key)
     except yaml.YAMLError as error:
         raise ValueError(getattr(error, "problem", "it is not text")) from None
 
@@ -85,19 +106,23 @@ def _decode(data: bytes) -> str:
     if encoding == "utf-8" and 0 in data[:2]:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     text = data.decode(encoding, "surrogateescape" if encoding == "utf-8" else "replace")
-    text = re.sub("[\udc80-\udcff]", _UNDECODED, text).lstrip("\ufeff").rstrip("\x1a\0")
+    return re.sub("[\udc80-\udcff]", _UNDECODED, text).lstrip("\ufeff").rstrip("\x1a\0")
+
+
+def _tidy(text: str) -> str:
+    """Undo what editors and web pages do to the space between values. Every line keeps its number."""
     text = re.sub(r"\r+\n?", "\n", text)
-    # Text copied from a web page is often indented with no-break spaces.
-    text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])\xa0+", lambda found: " " * len(found[0]), text)
-    return _without_tabs(text)
-
-
-def _without_tabs(text: str) -> str:
-    """YAML forbids most tabs. Those that indent are left to fail if their width would be a guess."""
-    if not (re.search(r"(?m)^ +\t*[^\s#]", text) and re.search(r"(?m)^ *\t[ \t]*[^\s#]", text)):
-        text = re.sub(r"(?m)^[ \t]+(-\t)?", lambda found: found[0].expandtabs(4), text)
+    text = re.sub(r"(?m)^```.*", "", text)
+    text = re.sub(
+        r"(?m)^[ \xa0]+|(?<=[:,-])\xa0+|(?<!\xa0)\xa0+(?=#)", lambda found: " " * len(found[0]), text
+    )
     text = re.sub(r"(?m)^[ \t]+(?=#|$)", "", text)
-    return re.sub(r"(?<=[^\s\"']) *\t[ \t]*|(?<=[\"'])[ \t]+(?=#|\n)", " ", text)
+    # A tab directly after a quote may be a label, and one after a dash is indentation.
+    return re.sub(r"(?<=[^\s\"'-]) *\t[ \t]*|(?<=[\"'])[ \t]+(?=#|\n)", " ", text)
+
+
+def _expand_tabs(text: str, width: int) -> str:
+    return _TAB_INDENT.sub(lambda found: found[0].expandtabs(width), text)
 
 
 def _explain(error: yaml.MarkedYAMLError) -> str:
@@ -144,8 +169,8 @@ class _Loader(yaml.SafeLoader):
         self._count = 0
         return self._build(documents[0], key) if documents else None
 
-    def construct_plain(self, text: str) -> Any:
-        return self._build(yaml.ScalarNode(self.resolve(yaml.ScalarNode, text, (True, False)), text), "")
+    def construct_plain(self, text: str, key: str) -> Any:
+        return self._build(yaml.ScalarNode(self.resolve(yaml.ScalarNode, text, (True, False)), text), key)
 
     def fetch_flow_collection_start(self, TokenClass: Any) -> None:
         # The scanner reads ahead of the composer, and slows down with each open bracket.
@@ -153,7 +178,7 @@ class _Loader(yaml.SafeLoader):
             raise _Fault(self.get_mark(), f"brackets are nested over {MAX_DEPTH} deep. Flatten them.")
         super().fetch_flow_collection_start(TokenClass)
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         event = self.peek_event()
         if event.anchor and not isinstance(event, yaml.AliasEvent):
             self.anchors.pop(event.anchor, None)  # YAML lets an anchor be redefined; PyYAML does not
@@ -217,7 +242,8 @@ class _Loader(yaml.SafeLoader):
         if _UNDECODED in node.value:
             raise _Fault(node.start_mark, "this text is not UTF-8. Save the file as UTF-8.")
         *_, section, name = ["", "", *key.split(".")]
-        if node.tag == _TAG + "merge" or (section in TEXT_LISTS and name.isdecimal()):
+        is_numeric_name = name == "name" and node.tag in (_TAG + "int", _TAG + "float")
+        if is_numeric_name or node.tag == _TAG + "merge" or (section in TEXT_LISTS and name.isdecimal()):
             return node.value
         try:
             return self.construct_object(node)

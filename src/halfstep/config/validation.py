@@ -18,8 +18,10 @@ from halfstep.config.document import (
     unknown_key,
     walk,
 )
+from halfstep.errors import UserError
 
 Schema = TypeVar("Schema", bound=BaseModel)
+Choice = TypeVar("Choice", bound=str)
 
 _EXPECTED = {
     "model_type": "a section of `key: value` lines",
@@ -47,6 +49,13 @@ def validate(
         except ValidationError as error:
             problems = list(_problems(error, schema, values))
     raise document.error([Problem(_spelled(key, spellings), text) for key, text in problems])
+
+
+def one_of(value: Choice, choices: Any, name: str) -> Choice:
+    """Check an argument against a `Literal` type."""
+    if value not in get_args(choices):
+        raise UserError(f"{name} is {shown(value)}; it must be one of {', '.join(get_args(choices))}.")
+    return value
 
 
 def unusable(value: Any) -> str | None:
