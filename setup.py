@@ -6,7 +6,15 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 SOURCE = Path("src/halfstep/kernels/csrc")
-FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing", "-g0", "-fvisibility=hidden"]
+FLAGS = [
+    "-O3",
+    "-std=gnu11",
+    "-ffp-contract=fast",
+    "-fno-math-errno",
+    "-fno-strict-aliasing",
+    "-g0",
+    "-fvisibility=hidden",
+]
 INSTRUCTION_SETS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]

@@ -11,3 +11,11 @@ class AudioError(UserError):
 
 class TrainingError(Exception):
     """A run cannot go on although its inputs were in order, as when it diverges."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A run saved a checkpoint and ended early, because a signal asked it to."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal

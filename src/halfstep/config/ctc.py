@@ -45,7 +45,7 @@ class VocabularyConfig(Section):
 
 
 class SpeechSplit(Section):
-    manifests: list[str] = []
+    manifests: list[str] = Field(default_factory=list)
     batch_size: PositiveInt = 32
     """Utterances in a micro-batch."""
     min_duration: NonNegativeFloat | None = None
@@ -85,6 +85,6 @@ class CtcConfig(TrainingConfig):
     vocabulary: VocabularyConfig = VocabularyConfig()
     data: SpeechData = SpeechData()
     augment: AugmentConfig = AugmentConfig()
-    loss_per: Literal["utterance", "token", "utterance_token", "step"] = "utterance"
+    loss_per: Literal["utterance", "token", "utterance_token", "batch"] = "utterance"
     """What the summed loss is divided by. `utterance_token` averages each utterance's loss per token;
-    `step` leaves the sum as it is."""
+    `batch` averages the sums of the micro-batches."""

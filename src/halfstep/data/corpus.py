@@ -53,7 +53,7 @@ def load_clip(utterance: Utterance, split: SpeechSplit, sample_rate: int) -> Sam
     try:
         return _trimmed(_load(utterance, split, sample_rate), split)
     except AudioError as error:
-        raise AudioError(_located(utterance, error)) from None
+        raise AudioError(located(utterance, error)) from None
 
 
 def open_split(
@@ -160,7 +160,8 @@ def _trimmed(recording: Recording, split: SpeechSplit) -> Samples:
     return trim_silence(recording.samples) if split.trim_silence else recording.samples
 
 
-def _located(utterance: Utterance, error: AudioError) -> str:
+def located(utterance: Utterance, error: AudioError) -> str:
+    """The error's message, with the manifest's line if there is one."""
     return f"{utterance.manifest}, line {utterance.line}: {error}" if utterance.manifest else str(error)
 
 
@@ -184,7 +185,7 @@ def _inspect(utterance: Utterance, split: SpeechSplit, sample_rate: int) -> _Fin
             return _Finding(utterance, stated, file_seconds, excluded_by=limit)
         recording = _load(utterance, split, sample_rate)
     except AudioError as error:
-        return _Finding(utterance, fault=_located(utterance, error))
+        return _Finding(utterance, fault=located(utterance, error))
     seconds = len(recording.samples) / sample_rate
     return _Finding(
         utterance,
@@ -230,8 +231,10 @@ def _cut_short_warning(findings: list[_Finding]) -> str | None:
         for found in findings
         if is_cut_short(found.utterance, found.file_seconds)
     ]
-    if not cut:
-        return None
+    return cut_short_warning(cut) if cut else None
+
+
+def cut_short_warning(cut: list[str]) -> str:
     return (
         f'the "duration" of {counted(len(cut), "clip")} is shorter than the recording, and the rest is not '
         f'used. Remove "duration" to use it all, or add "offset": 0 if this is meant:{listed(cut, 5)}'

@@ -26,9 +26,8 @@ def ctc_losses(log_probs: Tensor, layout: PackedLayout, transcripts: Sequence[Se
     rows = layout.rows(np.arange(utterances), step=utterances)
     padded = log_probs.new_zeros(longest * utterances, blank + 1).index_copy_(0, rows, log_probs)
     by_time = padded.view(longest, utterances, -1)
-    return F.ctc_loss(
-        by_time, layout.on_device(tokens), layout.lengths.tolist(), lengths, blank, reduction="none"
-    )  # type: ignore[arg-type]
+    counts = torch.from_numpy(layout.lengths), torch.tensor(lengths)
+    return F.ctc_loss(by_time, layout.on_device(tokens), *counts, blank, reduction="none")
 
 
 @native.operator("grad")

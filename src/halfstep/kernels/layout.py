@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 T = TypeVar("T")
+AnyLayout = TypeVar("AnyLayout", bound="Layout")
 
 
 def round_size(size: int) -> int:

@@ -90,7 +90,8 @@ def _to_c(argument: Argument) -> object:
         assert argument.is_contiguous()
         return ctypes.c_void_p(argument.data_ptr())
     if isinstance(argument, list):
-        return (ctypes.c_void_p * len(argument))(*map(_to_c, argument))
+        assert all(tensor.is_contiguous() for tensor in argument)
+        return (ctypes.c_void_p * len(argument))(*(tensor.data_ptr() for tensor in argument))
     if isinstance(argument, float):
         return ctypes.c_double(argument)
     return None if argument is None else ctypes.c_int64(argument)

@@ -204,7 +204,8 @@ class _Activate(torch.autograd.Function):
         tensors = tuple(tensor.contiguous() for tensor in tensors)
         ctx.save_for_backward(*tensors)
         ctx.settings = settings
-        return _activate(*_Activate._by_role(tensors), *settings)
+        xs, scales, shift = _Activate._by_role(tensors)
+        return _activate(xs, scales, shift, *settings)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

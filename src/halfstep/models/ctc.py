@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.config.ctc import CtcModelConfig
-from halfstep.kernels.layout import Layout, PackedLayout
+from halfstep.kernels.layout import AnyLayout, Layout, PackedLayout
 from halfstep.models.jasper import JasperEncoder
 from halfstep.nn.features import MelFeatures
 from halfstep.nn.weights import Linear
@@ -22,7 +22,7 @@ class CtcNetwork(nn.Module):
         """One clip in plain PyTorch, for `torch.export`: [samples] -> [time, classes] log-probabilities."""
         return self.log_probs(self.features(wave), Layout())[0]
 
-    def log_probs(self, features: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+    def log_probs(self, features: Tensor, layout: AnyLayout) -> tuple[Tensor, AnyLayout]:
         """[frames, mels] -> [time, classes]. The layers compute in the type of `features`."""
         encoded, layout = self.encoder(features, layout)
         logits = self.head(encoded)

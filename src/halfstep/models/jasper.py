@@ -11,7 +11,7 @@ from halfstep.config.jasper import JasperBlockConfig, JasperConfig
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.norm import ACTIVATIONS, Normed, activate, gate
 from halfstep.nn.norms import BatchNorm, GroupNorm
-from halfstep.nn.weights import Linear, TimeConv
+from halfstep.nn.weights import Linear, TimeConv, module_list
 
 
 class ConvNorm(nn.Module):
@@ -80,14 +80,14 @@ class JasperBlock(nn.Module):
         self.block, self.activation = block, config.activation
         widths = [sources[-1], *[block.channels] * (block.repeat - 1)]
         strides = [*[1 if block.stride_last else block.stride] * (block.repeat - 1), block.stride]
-        self.layers = nn.ModuleList(
+        self.layers = module_list(
             ConvNorm(width, block, stride, config) for width, stride in zip(widths, strides, strict=True)
         )
         self.excite = (
             SqueezeExcite(block.channels, block.squeeze_excite, config) if block.squeeze_excite else None
         )
         projection = JasperBlockConfig(channels=block.channels, kernel=1)
-        self.residuals = nn.ModuleList(
+        self.residuals = module_list(
             ConvNorm(width, projection, block.total_stride, config)
             for width in sources
             if block.residual != "none"
@@ -120,12 +120,12 @@ class JasperBlock(nn.Module):
 class JasperEncoder(nn.Module):
     def __init__(self, config: JasperConfig, inputs: int) -> None:
         super().__init__()
-        self.blocks = nn.ModuleList()
-        sources = [inputs]
+        blocks, sources = [], [inputs]
         for block in config.blocks:
             sources = sources if block.residual == "dense" else sources[-1:]
-            self.blocks.append(JasperBlock(sources, block, config))
+            blocks.append(JasperBlock(sources, block, config))
             sources = [*sources, block.channels] if block.residual == "dense" else [block.channels]
+        self.blocks = module_list(blocks)
         self.config, self.width = config, sources[-1]
         self.stride = math.prod(block.total_stride for block in config.blocks)
 

@@ -1,7 +1,7 @@
 """Log-mel features."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,7 @@ from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.norm import moments
 from halfstep.kernels.spectrum import filtered_spectrum
 
-_WINDOWS = {
+_WINDOWS: dict[str, Callable[..., Tensor]] = {
     "hann": torch.hann_window,
     "hamming": torch.hamming_window,
     "blackman": torch.blackman_window,

@@ -2,7 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from halfstep.config.jasper import Initializer
 from halfstep.kernels.convolution import convolve
 from halfstep.kernels.layout import Layout
 from halfstep.kernels.linear import linear
+
+Module = TypeVar("Module", bound=nn.Module)
 
 # The variance of a weight, from its fan-in and fan-out.
 _VARIANCES: dict[Initializer, Callable[[int, int], float]] = {
@@ -86,6 +89,11 @@ class TimeConv(Weighted):
 
     def flops(self, outputs: int) -> int:
         return self.copies * super().flops(outputs)
+
+
+def module_list(modules: Iterable[Module]) -> Sequence[Module]:
+    """An `nn.ModuleList` whose items keep their type."""
+    return cast(Sequence[Module], nn.ModuleList(modules))
 
 
 def initialize(model: nn.Module, seed: int) -> None:

@@ -1,0 +1,65 @@
+"""The run flags, which work alike with every kind of config."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypedDict
+
+from halfstep.config.training import DeviceName, PrecisionName
+from halfstep.data.sources import Source, as_list
+
+
+class RunFlags(TypedDict, total=False):
+    """A flag that is absent or None leaves the config as it is."""
+
+    train: Source | Iterable[Source] | None
+    val: Source | Iterable[Source] | None
+    out: Source | None
+    device: DeviceName | None
+    devices: int | None
+    accumulate: int | None
+    batch_size: int | None
+    precision: PrecisionName | None
+    max_steps: int | None
+    seed: int | None
+    log_every: int | None
+
+
+_KEYS = {
+    "train": "data.train.manifests",
+    "val": "data.val.manifests",
+    "device": "trainer.device",
+    "accumulate": "trainer.accumulate",
+    "batch_size": "data.train.batch_size",
+    "precision": "trainer.precision",
+    "max_steps": "trainer.max_steps",
+    "seed": "seed",
+    "log_every": "trainer.log_every",
+}
+
+
+def settings_from(flags: RunFlags) -> dict[str, Any]:
+    """The flags as dotted keys of halfstep's config."""
+    if unknown := sorted(flags.keys() - RunFlags.__annotations__.keys()):
+        raise TypeError(
+            f"unexpected keyword argument {unknown[0]!r}; use {', '.join(RunFlags.__annotations__)}"
+        )
+    given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    for name in given.keys() & {"train", "val"}:
+        given[name] = [path for paths in as_list(given[name]) for path in split_paths(paths)]
+    settings = {key: given[name] for name, key in _KEYS.items() if name in given}
+    return settings | ({"trainer.max_epochs": None} if "max_steps" in given else {})
+
+
+def split_paths(paths: str) -> list[str]:
+    """NeMo's users name several manifests with commas between them."""
+    return (
+        [paths]
+        if Path(paths).exists()
+        else [path.strip() for path in paths.split(",") if path.strip()] or [paths]
+    )
+
+
+def out_folder(flags: RunFlags) -> Path | None:
+    out = flags.get("out")
+    return None if out is None else Path(os.fspath(out))

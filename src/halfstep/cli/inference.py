@@ -1,0 +1,72 @@
+"""The commands `evaluate` and `transcribe`."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+import halfstep
+from halfstep.cli.options import BatchSize, Device, Devices, Json, Model, Precision, print_json
+from halfstep.errors import UserError
+
+if TYPE_CHECKING:
+    from halfstep.tasks.recognizer import Transcript
+
+
+def evaluate(
+    model: Model,
+    data: Annotated[list[str], Argument(metavar="DATA...", help="Manifests with transcripts.")],
+    batch_size: BatchSize = None,
+    clean_up: Annotated[bool, Option(help="Ignore case and punctuation on both sides.")] = True,
+    device: Device = None,
+    devices: Devices = None,
+    precision: Precision = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a model's word and character error rates."""
+    from halfstep.api.flags import split_paths
+
+    recognizer = halfstep.load(model, device=device or "auto", precision=precision or "fp32")
+    manifests = [path for paths in data for path in split_paths(paths)]
+    scores = recognizer.evaluate(manifests, batch_size=batch_size, clean_up=clean_up)
+    if as_json:
+        print_json(scores)
+    else:
+        how = "case and punctuation ignored" if clean_up else "text compared as written"
+        amount = f"{scores['words']:,} words in {scores['utterances']:,} utterances"
+        print(f"WER {scores['wer']:.2%}  CER {scores['cer']:.2%}  ({amount}; {how})")
+
+
+def transcribe(
+    model: Model,
+    audio: Annotated[
+        list[str], Argument(metavar="AUDIO...", help="Recordings, folders of them, or manifests.")
+    ],
+    output_format: Annotated[
+        Literal["text", "json"], Option("--format", help="Either way, one line for each recording, in order.")
+    ] = "text",
+    batch_size: BatchSize = None,
+    device: Device = None,
+    devices: Devices = None,
+    precision: Precision = None,
+) -> None:
+    """Turn speech into text."""
+    recognizer = halfstep.load(model, device=device or "auto", precision=precision or "fp32")
+    faults = 0
+    for transcript in recognizer.iter_transcripts(audio, batch_size=batch_size):
+        faults += transcript.error is not None
+        if output_format == "json":
+            print_json(_record(transcript))
+        else:
+            print(f"[unreadable: {transcript.audio}]" if transcript.error else transcript.text, flush=True)
+    if faults:
+        raise UserError(
+            f"{faults:,} of the recordings could not be transcribed. Their lines are marked; the warnings "
+            "say why."
+        )
+
+
+def _record(transcript: "Transcript") -> dict[str, Any]:
+    record = {"audio_filepath": transcript.audio, **transcript.fields, "pred_text": transcript.text}
+    record["words"] = [dataclasses.asdict(word) for word in transcript.words]
+    return record | ({"error": transcript.error} if transcript.error else {})

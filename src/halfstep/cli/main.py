@@ -1,0 +1,45 @@
+"""The `halfstep` command. Commands import what they need themselves, so that `--help` loads no PyTorch."""
+
+import sys
+
+import typer
+
+from halfstep.cli import data, inference, training
+from halfstep.errors import TrainingError, UserError
+
+app = typer.Typer(
+    help="Train and run speech models, fast, from NeMo's configs, manifests and .nemo files.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    training.demo,
+    training.train,
+    training.check,
+    inference.evaluate,
+    inference.transcribe,
+    data.prepare,
+    training.recipes,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="halfstep")
+    except UserError as error:
+        _exit(f"error: {error}", 2)
+    except TrainingError as error:
+        _exit(f"error: {error}", 1)
+    except OSError as error:
+        _exit(f"error: {error.filename or 'a file'}: {error.strerror or error}", 1)
+
+
+def _exit(message: str, status: int) -> None:
+    print(message, file=sys.stderr)
+    sys.exit(status)

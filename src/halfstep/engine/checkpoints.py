@@ -1,0 +1,140 @@
+"""Checkpoints. Each is a model folder with the optimizer's state and the run's progress beside it."""
+
+import dataclasses
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from halfstep.errors import UserError
+from halfstep.messages import warn
+from halfstep.tasks.task import Metrics
+
+FORMAT_VERSION = 1
+OPTIMIZER, PROGRESS = "optimizer.safetensors", "progress.json"
+KEEP_LAST = 2
+"""So that damage to the newest checkpoint loses only the steps since the one before."""
+
+
+@dataclass
+class Progress:
+    """Where a run stands. The batch plan and the schedule need nothing but `step`."""
+
+    step: int = 0
+    skipped_steps: int = 0
+    loss_scale: tuple[float, int] | None = None
+    validations: dict[int, Metrics] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The config. With the fields below, it tells whether a resumed run is still the same run."""
+    precision: str | None = None
+    total_steps: int = 0
+    data_fingerprint: str = ""
+
+
+def _sync(path: Path) -> None:
+    if path.is_file() or os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def writing_folder(target: Path) -> Iterator[Path]:
+    """A folder to fill, which takes the target's place only once it is whole and on the disk."""
+    draft, old = target.with_name(f".{target.name}.draft"), target.with_name(f".{target.name}.old")
+    for remains in (draft, old):
+        shutil.rmtree(remains, ignore_errors=True)
+    draft.mkdir(parents=True)
+    try:
+        yield draft
+        for path in (*draft.iterdir(), draft):
+            _sync(path)
+        if target.exists():
+            target.rename(old)
+        draft.rename(target)
+        _sync(target.parent)
+    finally:
+        for remains in (draft, old):
+            shutil.rmtree(remains, ignore_errors=True)
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def read_progress(folder: Path) -> Progress:
+    """Raises OSError or ValueError if any file of the checkpoint is not as it was written."""
+    match json.loads((folder / PROGRESS).read_text(encoding="utf-8")):
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
+            raise UserError(
+                f"{folder} was written by a later halfstep (format version {version}). Upgrade halfstep."
+            )
+        case {"checksums": dict(checksums), "progress": dict(values)}:
+            for name, checksum in checksums.items():
+                if _checksum(folder / name) != checksum:
+                    raise ValueError(f"{name} has changed")
+            progress = Progress(**values)
+            progress.validations = {int(step): metrics for step, metrics in progress.validations.items()}
+            return progress
+    raise ValueError(f"{PROGRESS} has changed")
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        numbers = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
+        return sorted(int(number) for number in numbers if number.isdecimal())
+
+    def newest(self) -> Progress | None:
+        """Of the newest checkpoint that is whole."""
+        for step in reversed(self.steps()):
+            try:
+                return read_progress(self.path(step))
+            except (OSError, ValueError, TypeError) as error:
+                warn(f"the checkpoint {self.path(step)} is damaged ({error}), so it is passed over.")
+        return None
+
+    def save(self, progress: Progress, write_tensors: Callable[[Path], None]) -> None:
+        with writing_folder(self.path(progress.step)) as folder:
+            write_tensors(folder)
+            content = {
+                "format_version": FORMAT_VERSION,
+                "checksums": {path.name: _checksum(path) for path in sorted(folder.iterdir())},
+                "progress": dataclasses.asdict(progress),
+            }
+            (folder / PROGRESS).write_text(json.dumps(content), encoding="utf-8")
+
+    def tidy(self, newest: int, best: list[int]) -> None:
+        """Point `last` and `best` at their checkpoints, and delete those that are neither recent nor best."""
+        for name, step in {"last": newest, "best": best[0] if best else None}.items():
+            with suppress(OSError):  # the links are a convenience, and some file systems have none
+                (self.folder / name).unlink(missing_ok=True)
+                if step is not None:
+                    (self.folder / name).symlink_to(self.path(step).name, target_is_directory=True)
+        recent = [step for step in self.steps() if step <= newest][-KEEP_LAST:]
+        for step in set(self.steps()) - {*recent, *best}:
+            shutil.rmtree(self.path(step), ignore_errors=True)
+        for remains in self.folder.glob(".step-*"):
+            shutil.rmtree(remains, ignore_errors=True)
+
+    def copy_model(self, step: int, target: Path) -> None:
+        with writing_folder(target) as folder:
+            for path in self.path(step).iterdir():
+                if path.name not in (OPTIMIZER, PROGRESS):
+                    shutil.copy(path, folder)

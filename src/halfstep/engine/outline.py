@@ -1,0 +1,75 @@
+"""What follows from a config and its data before the first step: length, schedule and validation points."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from halfstep.config.training import TrainingConfig
+from halfstep.engine.schedules import Schedule
+from halfstep.errors import UserError
+from halfstep.messages import counted, say, warn
+from halfstep.tasks.task import Task
+
+_LOWEST_USEFUL_PEAK, _HIGHEST_ADAM_RATE = 5e-5, 0.1
+
+
+class Outline:
+    def __init__(self, config: TrainingConfig, task: Task[Any]) -> None:
+        self.config, self.steps_per_epoch = config, task.train.plan.steps_per_epoch
+        trainer = config.trainer
+        self._limits = [
+            trainer.max_steps or math.inf,
+            (trainer.max_epochs or math.inf) * self.steps_per_epoch,
+        ]
+        self.total_steps = int(min(self._limits))
+        self.schedule = Schedule(config.schedule, config.optimizer.lr, self.total_steps)
+        self.monitor = (config.output.monitor or task.main_metric).removeprefix("val_")
+        if self.monitor not in (known := task.summarize(defaultdict(float))):
+            raise UserError(
+                f"{config.spelling('output.monitor')} is {config.output.monitor!r}, which this task does not "
+                f"measure. Use one of: {', '.join(f'val_{name}' for name in known)}."
+            )
+
+    def validates_after(self, step: int) -> bool:
+        """`step` counts the steps that are done."""
+        trainer = self.config.trainer
+        period = trainer.val_every_steps or trainer.val_every_epochs * self.steps_per_epoch
+        return step == self.total_steps or math.floor(step / period + 1e-9) > math.floor(
+            (step - 1) / period + 1e-9
+        )
+
+    def report(self) -> None:
+        config, schedule, total = self.config, self.schedule, self.total_steps
+        spelling, lr = config.spelling, config.optimizer.lr
+        say(
+            f"schedule: {counted(total, 'step')} ({total / self.steps_per_epoch:,.4g} epochs of "
+            f"{self.steps_per_epoch:,}), {config.optimizer.name}, {config.schedule.name}, "
+            f"{counted(schedule.warmup, 'warm-up step')}, peak learning rate {schedule.peak:.3g}"
+        )
+        if max(self._limits) < math.inf and self._limits[0] != self._limits[1]:
+            keys = [spelling("trainer.max_steps"), spelling("trainer.max_epochs")]
+            first, second = keys if self._limits[0] == total else keys[::-1]
+            warn(f"{first} ends the run after {counted(total, 'step')}, before {second} is reached.")
+        if schedule.warmup >= total:
+            warn(
+                f"the run ends during its warm-up, at a learning rate of {schedule(total - 1):.3g}: the peak "
+                f"is never reached. Set {spelling('schedule.warmup_steps')}={total // 10}, or train for "
+                "longer."
+            )
+        if config.schedule.name == "noam" and schedule.peak < _LOWEST_USEFUL_PEAK:
+            warn(
+                f"under the Noam schedule {spelling('optimizer.lr')}={lr:g} is a factor, not the rate, and "
+                f"the rate peaks at only {schedule.peak:.3g}. A factor of "
+                f"{lr * 1e-3 / max(schedule.peak, 1e-30):.2g} gives a peak of 0.001."
+            )
+        elif config.optimizer.name.startswith("adam") and schedule.peak > _HIGHEST_ADAM_RATE:
+            warn(
+                f"a learning rate of {schedule.peak:.3g} is far too high for Adam. If "
+                f"{spelling('optimizer.lr')} was meant as a Noam factor, use that schedule; otherwise try "
+                "0.001."
+            )
+        if config.schedule.name not in ("constant", "noam") and config.schedule.min_lr > lr:
+            warn(
+                f"{spelling('schedule.min_lr')} is above {spelling('optimizer.lr')}, so the rate rises "
+                "instead of decaying."
+            )

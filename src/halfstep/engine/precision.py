@@ -1,0 +1,91 @@
+"""Choosing the device, and the type that the model computes in."""
+
+from dataclasses import dataclass
+
+import torch
+
+from halfstep.config.training import DeviceName, PrecisionName
+from halfstep.kernels import machine
+from halfstep.messages import note, warn
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    reason: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the activations."""
+        return _DTYPES[self.name]
+
+    @property
+    def weight_dtype(self) -> torch.dtype:
+        """Of the weights, features, statistics and losses."""
+        return torch.promote_types(self.dtype, torch.float32)
+
+
+def choose_device(wanted: DeviceName) -> torch.device:
+    if wanted != "cpu" and torch.cuda.is_available():
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+        return torch.device("cuda", torch.cuda.current_device())
+    if wanted == "cuda":
+        note("a GPU was asked for, but PyTorch finds none. Running on the CPU.")
+    machine.keep_freed_memory()
+    return torch.device("cpu")
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else machine.cpu_name()
+
+
+def _fast_types(device: torch.device) -> list[str]:
+    """The 16-bit types that beat fp32 on this device, the safest first."""
+    if device.type == "cpu":
+        return ["bf16"] if machine.has_fast_bf16() else []
+    generation = torch.cuda.get_device_capability(device)[0]
+    return ["bf16", "fp16"] if generation >= 8 else ["fp16"] if generation == 7 else []
+
+
+def choose_precision(wanted: PrecisionName, device: torch.device, kept: str | None = None) -> Precision:
+    """`kept` is the type of the run that is being resumed. It stays, unless this device is slow at it."""
+    fast, where = _fast_types(device), device_name(device)
+    best, name = (fast or ["fp32"])[0], wanted.removeprefix("prefer-")
+    if wanted not in _DTYPES and kept in ("fp32", *fast):
+        choice = Precision(kept, "as when the run began")
+    elif wanted == "auto":
+        choice = Precision(best, f"the fastest safe type on {where}")
+    elif name in fast or name in ("fp32", "fp64"):
+        choice = Precision(name, "as asked")
+    elif wanted.startswith("prefer-"):
+        choice = Precision(best, f"the config asks for {name}, which is slower on {where}")
+    else:
+        warn(f"{where} has no fast {name}, so this can be many times slower than with --precision auto.")
+        choice = Precision(name, "as asked")
+    if choice.name == "fp32" and device.type == "cuda" and "bf16" in fast:
+        return Precision("fp32", f"{choice.reason}; matrix products use TF32")
+    return choice
+
+
+@dataclass
+class LossScale:
+    """Keeps fp16 gradients in range: halved when they overflow, doubled after many good steps."""
+
+    value: float = 1.0
+    is_dynamic: bool = False
+    good_steps: int = 0
+
+    @classmethod
+    def for_precision(cls, precision: Precision) -> "LossScale":
+        return cls(2.0**12, is_dynamic=True) if precision.name == "fp16" else cls()
+
+    def update(self, was_finite: bool) -> None:
+        if not self.is_dynamic:
+            return
+        self.good_steps = self.good_steps + 1 if was_finite else 0
+        if not was_finite:
+            self.value /= 2
+        elif self.good_steps % 1000 == 0:
+            self.value *= 2

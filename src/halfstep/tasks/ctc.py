@@ -1,0 +1,173 @@
+"""Training a CTC recogniser: its data, its loss and its validation."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halfstep.config.ctc import CtcConfig, SpeechSplit
+from halfstep.data.audio import stretch
+from halfstep.data.corpus import Clip, load_clip
+from halfstep.data.plan import BatchPlan, Draw
+from halfstep.data.scoring import ErrorCounts
+from halfstep.data.transcripts import frames_needed
+from halfstep.errors import AudioError
+from halfstep.kernels.ctc import ctc_losses
+from halfstep.kernels.layout import PackedLayout
+from halfstep.messages import warn
+from halfstep.models.ctc import CtcNetwork
+from halfstep.nn.masks import Masks, draw_masks
+from halfstep.tasks.decoding import best_paths
+from halfstep.tasks.recognizer import save_recognizer
+from halfstep.tasks.speech_data import SpeechCorpus
+from halfstep.tasks.task import Feed, Metrics, MicroBatch
+
+BLANK_VALIDATIONS = 5
+"""After this many validations in a row with next to no output, the user is warned."""
+
+
+@dataclass(frozen=True)
+class SpeechBatch(MicroBatch):
+    waves: list[Tensor]
+    tokens: list[list[int]]
+    texts: list[str]
+    masks: Masks
+
+
+class CtcTask:
+    size_unit = "audio_seconds"
+    main_metric = "wer"
+
+    def __init__(self, config: CtcConfig, model: CtcNetwork, corpus: SpeechCorpus) -> None:
+        self.config, self.model, self.vocabulary = config, model, corpus.vocabulary
+        data, trainer = config.data, config.trainer
+        self.train = self._feed(corpus.train, data.train, augment=True)
+        plan = dataclasses.replace(
+            self.train.plan,
+            micro_batches_per_step=trainer.devices * trainer.accumulate,
+            shuffle=data.train.shuffle,
+            drop_last=data.train.drop_last,
+        )
+        self.train = dataclasses.replace(self.train, plan=plan)
+        self.val = self._feed(corpus.val, data.val) if corpus.val else None
+        self.test = self._feed(corpus.test, data.test) if corpus.test else None
+
+    def _feed(self, clips: Sequence[Clip], split: SpeechSplit, augment: bool = False) -> Feed[SpeechBatch]:
+        limit = split.limit_batches
+        limit = limit * self.config.trainer.devices if isinstance(limit, int) else limit
+        plan = BatchPlan(len(clips), split.batch_size, limit=limit, seed=self.config.seed)
+        content = "\n".join(f"{clip.samples} {clip.utterance.text}" for clip in clips)
+        return Feed(
+            plan, partial(self._load, clips, split, augment), hashlib.sha256(content.encode()).hexdigest()
+        )
+
+    def _load(self, clips: Sequence[Clip], split: SpeechSplit, augment: bool, draw: Draw) -> SpeechBatch:
+        rng, features = np.random.default_rng(draw.seed), self.config.model.features
+        waves, transcripts, utterances = [], [], []
+        for index in draw.indices:
+            utterance = clips[index].utterance
+            try:
+                wave = load_clip(utterance, split, features.sample_rate)
+            except AudioError as error:
+                warn(f"{error} It was readable when the run began, and is left out of this batch.")
+                continue
+            tokens = self.vocabulary.encode(utterance.text or "")
+            if augment and (factor := self._draw_stretch(rng)) != 1:
+                stretched = stretch(wave, factor, features.sample_rate)
+                wave = stretched if self.model.frames_for(len(stretched)) >= frames_needed(tokens) else wave
+            waves.append(torch.from_numpy(wave))
+            transcripts.append(tokens)
+            utterances.append(utterance)
+        lengths = [self.model.features.frames_for(len(wave)) for wave in waves]
+        return SpeechBatch(
+            seed=draw.seed,
+            count=self._count(transcripts),
+            size=sum(map(len, waves)) / features.sample_rate,
+            sources=[utterance.where for utterance in utterances],
+            waves=waves,
+            tokens=transcripts,
+            texts=[utterance.text or "" for utterance in utterances],
+            masks=draw_masks(self.config.augment.masks, lengths, features.mels, rng)
+            if augment and waves
+            else Masks([]),
+        )
+
+    def _draw_stretch(self, rng: np.random.Generator) -> float:
+        speed = self.config.augment.speed
+        if speed is None or rng.random() >= speed.probability:
+            return 1.0
+        if speed.choices:
+            return round(
+                float(rng.choice(np.linspace(speed.min_stretch, speed.max_stretch, speed.choices))), 6
+            )
+        return speed.min_stretch + rng.random() * (speed.max_stretch - speed.min_stretch)
+
+    def _count(self, transcripts: Sequence[Sequence[int]]) -> int:
+        """What a loss summed over these transcripts is divided by."""
+        counts = {"token": max(sum(map(len, transcripts)), 1), "batch": 1}
+        return counts.get(self.config.loss_per, len(transcripts)) if transcripts else 0
+
+    def _forward(self, batch: SpeechBatch, dtype: torch.dtype) -> tuple[Tensor, PackedLayout, Tensor]:
+        features, layout = self.model.features.packed(batch.waves)
+        log_probs, layout = self.model.log_probs(batch.masks.apply(features).to(dtype), layout)
+        losses = ctc_losses(log_probs, layout, batch.tokens)
+        if self.config.loss_per == "utterance_token":
+            losses = losses / layout.on_device(np.array([max(len(tokens), 1) for tokens in batch.tokens]))
+        return log_probs, layout, losses
+
+    def loss(self, batch: SpeechBatch, dtype: torch.dtype) -> Tensor:
+        return self._forward(batch, dtype)[2].sum()
+
+    def flops(self, batch: SpeechBatch) -> int:
+        return self.model.flops(
+            PackedLayout([self.model.features.frames_for(len(wave)) for wave in batch.waves])
+        )
+
+    def score(self, batch: SpeechBatch) -> Metrics:
+        # In the weights' own type, so that the result equals that of evaluating the checkpoint.
+        log_probs, layout, losses = self._forward(batch, self.model.head.weight.dtype)
+        counts = ErrorCounts()
+        for text, path in zip(batch.texts, best_paths(log_probs, layout), strict=True):
+            counts.add(text, self.vocabulary.decode(path.tokens), clean_up=self.config.data.clean_up_scoring)
+        # A clip that is too short for its transcript has no loss, but its errors count.
+        fits = [
+            frames >= frames_needed(tokens)
+            for frames, tokens in zip(layout.lengths, batch.tokens, strict=True)
+        ]
+        count = self._count([tokens for tokens, fit in zip(batch.tokens, fits, strict=True) if fit])
+        return {
+            "loss": losses.cpu()[torch.tensor(fits)].sum().item(),
+            "count": count,
+            **dataclasses.asdict(counts),
+        }
+
+    def summarize(self, sums: Mapping[str, float]) -> Metrics:
+        counts = ErrorCounts(
+            **{field.name: int(sums[field.name]) for field in dataclasses.fields(ErrorCounts)}
+        )
+        return {
+            "loss": sums["loss"] / max(sums["count"], 1),
+            "wer": counts.wer,
+            "cer": counts.cer,
+            "empty_share": counts.empty_transcripts / max(counts.utterances, 1),
+        }
+
+    def review(self, validations: Sequence[Metrics]) -> str | None:
+        recent = validations[-BLANK_VALIDATIONS:]
+        if len(recent) < BLANK_VALIDATIONS or any(metrics["empty_share"] < 0.9 for metrics in recent):
+            return None
+        return (
+            f"nearly all transcripts were empty in the last {BLANK_VALIDATIONS} validations. A CTC model "
+            "starts out so, for some hundreds of steps. If it lasts, the likely causes are a learning rate "
+            "that is too low or too high, a long warm-up, heavy augmentation, a model too large for the "
+            "data, or transcripts that do not belong to their audio."
+        )
+
+    def save(self, folder: Path) -> None:
+        save_recognizer(folder, self.model, self.vocabulary)

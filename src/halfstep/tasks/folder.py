@@ -1,0 +1,75 @@
+"""The model folder: `config.json`, `model.safetensors` and the tokenizer's files."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from halfstep.errors import UserError
+from halfstep.messages import listed
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    try:
+        safetensors.torch.save_file(
+            {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path
+        )
+    except SafetensorError as error:  # how the library reports a full disk
+        raise OSError(f"{path}: {error}") from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private
+
+
+def write_model(folder: Path, description: Mapping[str, Any], model: nn.Module) -> None:
+    content = {"format": "halfstep", "format_version": FORMAT_VERSION, **description}
+    (folder / CONFIG).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    write_tensors(folder / WEIGHTS, model.state_dict())
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    path = folder / CONFIG
+    try:
+        description = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read ({error}). Copy the whole model folder again.") from None
+    if not isinstance(description, dict) or description.get("format") != "halfstep":
+        raise UserError(
+            f"{folder} holds a model that halfstep did not write. Give a run folder or a .nemo file."
+        )
+    if description.get("format_version") != FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format version {description.get('format_version')}, and this halfstep reads "
+            f"version {FORMAT_VERSION}. Upgrade halfstep."
+        )
+    return description
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    try:
+        return safetensors.torch.load_file(folder / WEIGHTS)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"{folder / WEIGHTS} cannot be read ({error}). Copy the whole model folder again."
+        ) from None
+
+
+def fill(model: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:
+    """Load weights that must match the model one to one."""
+    expected = model.state_dict()
+    faults = [f"{name} is missing" for name in expected if name not in weights]
+    for name, tensor in weights.items():
+        if name not in expected:
+            faults.append(f"{name} has no place in the model")
+        elif tensor.shape != expected[name].shape:
+            faults.append(f"{name} has shape {list(tensor.shape)}, not {list(expected[name].shape)}")
+    if faults:
+        raise UserError(
+            f"{source}: the weights do not fit the config beside them. Save the model again.{listed(faults)}"
+        )
+    model.load_state_dict(weights)

@@ -1,0 +1,72 @@
+"""From a CTC config to checked clips, a vocabulary and a model that fit one another."""
+
+from dataclasses import dataclass
+
+from halfstep.config.ctc import CtcConfig, SpeechSplit
+from halfstep.data.corpus import Clip, open_split
+from halfstep.data.hold_out import hold_out
+from halfstep.data.transcripts import check_text, keep_alignable
+from halfstep.data.vocabulary import Vocabulary, build_vocabulary
+from halfstep.errors import UserError
+from halfstep.messages import note
+from halfstep.models.ctc import CtcNetwork
+
+ASSUMED_CHARACTERS = 28
+
+
+@dataclass(frozen=True)
+class SpeechCorpus:
+    vocabulary: Vocabulary
+    train: list[Clip]
+    val: list[Clip]
+    test: list[Clip]
+
+
+def open_corpus(config: CtcConfig, vocabulary: Vocabulary | None = None) -> tuple[CtcNetwork, SpeechCorpus]:
+    """Also gives the model, without weights yet, since only it can tell which clips can be aligned."""
+    data = config.data
+    if not data.train.manifests:
+        raise UserError(
+            "there is no training data. Give --train MANIFEST, or set "
+            f"{config.spelling('data.train.manifests')}."
+        )
+    if data.train.limit_batches == 0:
+        raise UserError(
+            f"{config.spelling('data.train.limit_batches')} is 0, which leaves nothing to train on."
+        )
+
+    def clips(split: SpeechSplit, name: str) -> list[Clip]:
+        if not split.manifests or split.limit_batches == 0:
+            return []
+        rate = config.model.features.sample_rate
+        return open_split(split, rate, name=name, spelling=config.spelling, workers=data.workers)
+
+    train, val, test = clips(data.train, "train"), clips(data.val, "val"), clips(data.test, "test")
+    vocabulary = vocabulary or build_vocabulary(
+        config.vocabulary, (clip.utterance.text or "" for clip in train)
+    )
+    for name, split in {"train": train, "val": val, "test": test}.items():
+        check_text(split, vocabulary, name=name)
+    if not data.val.manifests and data.val.limit_batches != 0:
+        train, val = hold_out(train, data.hold_out)
+    if not val:
+        note("there is no validation data, so no error rate is measured while training. Give --val MANIFEST.")
+
+    network = CtcNetwork(config.model, len(vocabulary.symbols))
+    train = keep_alignable(train, vocabulary, network.frames_for)
+    if data.train.drop_last and len(train) < data.train.batch_size:
+        raise UserError(
+            f"{config.spelling('data.train.drop_last')} drops all {len(train)} training clips, as they do "
+            f"not fill a batch of {data.train.batch_size}. Switch it off, or use a smaller --batch-size."
+        )
+    return network, SpeechCorpus(vocabulary, train, val, test)
+
+
+def network_without_data(config: CtcConfig) -> CtcNetwork:
+    """For checking a config alone. A vocabulary that is still to be learnt is given its likely size."""
+    vocabulary = config.vocabulary
+    if (vocabulary.labels if vocabulary.kind == "characters" else vocabulary.path) is not None:
+        return CtcNetwork(config.model, len(build_vocabulary(vocabulary, []).symbols))
+    return CtcNetwork(
+        config.model, ASSUMED_CHARACTERS if vocabulary.kind == "characters" else vocabulary.size
+    )

@@ -1,0 +1,66 @@
+"""What the training loop asks of a task. It never asks which task it has."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.data.plan import BatchPlan, Draw
+
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    seed: int
+    count: float
+    """Its part of what the step's summed loss is divided by."""
+    size: float
+    """How much real data it holds, in the task's `size_unit`."""
+    sources: list[str]
+    """Where its examples come from, for messages."""
+
+
+Batch = TypeVar("Batch", bound=MicroBatch)
+
+
+@dataclass(frozen=True)
+class Feed(Generic[Batch]):
+    """A data set as the loop sees it. `load` runs in background threads and stays on the host."""
+
+    plan: BatchPlan
+    load: Callable[[Draw], Batch]
+    fingerprint: str
+    """Changes with the examples and their order, but not with where they are stored."""
+
+
+class Task(Protocol[Batch]):
+    size_unit: str
+    main_metric: str
+    train: Feed[Batch]
+    val: Feed[Batch] | None
+    test: Feed[Batch] | None
+
+    @property
+    def model(self) -> nn.Module: ...
+
+    def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
+        """Summed over the micro-batch, with the model computing in `dtype`."""
+
+    def flops(self, batch: Batch) -> int:
+        """Of the forward pass."""
+
+    def score(self, batch: Batch) -> Metrics:
+        """Sums that add up over the micro-batches of a validation."""
+
+    def summarize(self, sums: Mapping[str, float]) -> Metrics:
+        """A validation's metrics from those sums. It also works if they are all zero."""
+
+    def review(self, validations: Sequence[Metrics]) -> str | None:
+        """A warning if the validations so far show a run that is going nowhere."""
+
+    def save(self, folder: Path) -> None:
+        """Write a model folder that stands alone."""
