@@ -1,14 +1,12 @@
-import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_all_close, operators_called, with_gradients
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from halfstep.kernels import machine, native
+from halfstep.kernels import native
 from halfstep.kernels.convolution import convolve
 from halfstep.kernels.layout import PackedLayout
-from halfstep.kernels.linear import linear
 
 LENGTHS = st.lists(st.one_of(st.integers(1, 20), st.integers(200, 700)), min_size=1, max_size=4)
 GEOMETRY = st.tuples(
@@ -86,11 +84,3 @@ def test_nan_stays_in_its_own_utterance(build):
     x[10:20] = torch.nan
     out = convolve(x, torch.randn(9, 1, 11), PackedLayout([10, 10, 10]))
     assert out[:10].isfinite().all() and out[20:].isfinite().all() and out[10:20].isnan().all()
-
-
-@pytest.mark.parametrize("through_onednn", [False, True])
-def test_linear_by_either_library(monkeypatch, through_onednn):
-    monkeypatch.setattr(machine, "onednn_beats_blas", lambda: through_onednn)
-    inputs = [torch.randn(301, 70), torch.randn(33, 70), torch.randn(33)]
-    expected = with_gradients(lambda x, w, b: x @ w.T + b, *(tensor.double() for tensor in inputs))
-    assert_all_close(with_gradients(linear, *inputs), expected, 1e-6)

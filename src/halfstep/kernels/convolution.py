@@ -32,24 +32,56 @@ def convolve(
     is_depthwise = group_channels == 1 and out_channels == x.shape[1]
     if is_depthwise and isinstance(layout, PackedLayout) and native.handles(x):
         return layout.subsample(_Depthwise.apply(x, weight, layout.offsets, dilation, left), stride)
-    return _plain(x, weight.to(x.dtype), layout, stride, dilation, left, right)
+    weight, gap = weight.to(x.dtype), max(left, right)
+    if is_depthwise and x.is_cpu and not torch.compiler.is_compiling():
+        out = layout.along_time(lambda x: _PlainDepthwise.apply(x, weight, dilation, left, right), x, gap, 1)
+        return layout.subsample(out, stride)
+    return layout.along_time(
+        lambda x: _convolve_sequence(x, weight, stride, dilation, left, right), x, gap, stride
+    )
 
 
-def _plain(
-    x: Tensor, weight: Tensor, layout: Layout, stride: int, dilation: int, left: int, right: int
+def _convolve_sequence(
+    x: Tensor, weight: Tensor, stride: int, dilation: int, left: int, right: int
 ) -> Tensor:
-    groups = x.shape[1] // weight.shape[1]
+    if left != right:
+        x = F.pad(x, (0, 0, left, right))
+    # A packed matrix is already a channels-last image one pixel high, the fastest form there is.
+    image = x[None, None].permute(0, 3, 1, 2)
+    padding, groups = left if left == right else 0, x.shape[1] // weight.shape[1]
+    out = F.conv2d(image, weight.unsqueeze(2), None, (1, stride), (0, padding), (1, dilation), groups)
+    return out.permute(0, 2, 3, 1).flatten(0, 2)
 
-    def convolve_sequence(sequence: Tensor) -> Tensor:
-        if left != right:
-            sequence = F.pad(sequence, (0, 0, left, right))
-        # A packed matrix is already a channels-last image one pixel high, the fastest form there is.
-        image = sequence[None, None].permute(0, 3, 1, 2)
-        padding = left if left == right else 0
-        out = F.conv2d(image, weight.unsqueeze(2), None, (1, stride), (0, padding), (1, dilation), groups)
-        return out.permute(0, 2, 3, 1).flatten(0, 2)
 
-    return layout.along_time(convolve_sequence, x, max(left, right), stride)
+class _PlainDepthwise(torch.autograd.Function):
+    """On a CPU, PyTorch's own backward pass for long depthwise kernels takes 50 times its forward pass."""
+
+    BLOCK = 32
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, dilation: int, left: int, right: int) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.geometry = (dilation, left, right)
+        return _convolve_sequence(x, weight, 1, dilation, left, right)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (dilation, left, right), block = ctx.saved_tensors, ctx.geometry, _PlainDepthwise.BLOCK
+        x_grad = _convolve_sequence(grad, weight.flip(2), 1, dilation, right, left)
+        # For each channel, multiply every frame of a block of the gradient with every frame of x near
+        # that block. A tap's gradient is then the sum of one diagonal.
+        spare, span = -len(x) % block, block + left + right
+        blocks = (
+            F.pad(grad, (0, 0, 0, spare)).unflatten(0, (-1, block)).mT.contiguous()
+        )  # [n, channels, block]
+        near = (
+            F.pad(x, (0, 0, left, right + spare)).unfold(0, span, block).contiguous()
+        )  # [n, channels, span]
+        products = blocks.permute(1, 2, 0) @ near.transpose(0, 1)  # [channels, block, span]
+        diagonals = products.as_strided(
+            (len(weight), block, weight.shape[2]), (block * span, span + 1, dilation)
+        )
+        return x_grad, diagonals.sum(1)[:, None], None, None, None
 
 
 def _parts(x: Tensor) -> int:

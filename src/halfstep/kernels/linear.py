@@ -1,4 +1,6 @@
-"""Matrix products, through whichever library is faster on this machine."""
+"""Matrix products: ours where they are faster than PyTorch's library."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -6,11 +8,46 @@ from torch import Tensor
 
 from halfstep.kernels import machine, native
 
+_FEWEST_ROWS = 64
+"""Below this, arranging the weight for the kernel costs more than the kernel saves."""
+
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[rows, in] @ [out, in]ᵀ + bias, in the type of `x`."""
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-    if x.dtype == torch.float32 and native.handles(x) and machine.onednn_beats_blas():
-        image = x[None, None].permute(0, 3, 1, 2)
-        return F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).flatten(0, 2)
+    is_ours_faster = native.handles(x) and x.dtype == torch.float32 and machine.has_slow_blas()
+    if is_ours_faster and len(x) >= _FEWEST_ROWS:
+        return _Linear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
+
+
+@native.operator()
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = x.new_empty(len(x), len(weight))
+    native.call("linear", x, weight, bias, out, *x.shape, len(weight))
+    return out
+
+
+@native.operator("x_grad", "weight_grad")
+def _linear_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, x_grad: Tensor | None, weight_grad: Tensor | None
+) -> None:
+    native.call("linear_backward", grad, x, weight, x_grad, weight_grad, *x.shape, len(weight))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        x, weight = x.contiguous(), weight.contiguous()
+        ctx.save_for_backward(x, weight)
+        return _linear(x, weight, None if bias is None else bias.contiguous())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        x_grad, weight_grad = (
+            torch.empty_like(tensor) if is_needed else None
+            for tensor, is_needed in zip((x, weight), ctx.needs_input_grad, strict=False)
+        )
+        _linear_backward(grad.contiguous(), x, weight, x_grad, weight_grad)
+        return x_grad, weight_grad, grad.sum(0) if ctx.needs_input_grad[2] else None

@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import mmap
+import os
 import platform
 
 import torch
@@ -21,21 +23,28 @@ def has_fast_bf16() -> bool:
 
 
 @functools.cache
-def onednn_beats_blas() -> bool:
-    """MKL leaves AVX-512 unused on AMD's CPUs, and oneDNN does not.
+def has_slow_blas() -> bool:
+    """MKL gives its best code to Intel's CPUs only.
 
     This is a rule and not a timing, so that a machine always rounds in the same way.
     """
-    is_amd = "AMD" in cpu_name()
-    return (
-        is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkl.is_available()
-    )
+    return "AMD" in cpu_name() and torch.backends.mkl.is_available() and _has("avx2")
 
 
+@functools.cache
 def keep_freed_memory() -> None:
     """Stop glibc from giving each step's activations back, only to fault every page in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, -1)
-        libc.mallopt(most_mappings, 0)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX in malloc.h
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(most_mappings, 0)
+    # Grow the heap once, untouched, and ask for huge pages there: that takes addresses, not memory.
+    size = os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(
+            ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE
+        )
+        libc.free(ctypes.c_void_p(start))

@@ -37,11 +37,8 @@ INLINE void correlate_block(vec *out, const vec *signal, const vec *taps, int64_
         UNROLL for (int j = 0; j < TAPS; j++) tap[j] = taps[k + j];
         UNROLL for (int i = 0; i < size + TAPS - 1; i++) {
             vec value = signal[k + i];
-#if defined(__AVX512F__) || (defined(__AVX2__) && LANES == 8)
-            __asm__("" : "+v"(value));  // or the compiler loads it again for each product
-#endif
             UNROLL for (int j = TAPS - 1; j >= 0; j--)
-                if (i >= j && i - j < size) sums[i - j] += tap[j] * value;
+                if (i >= j && i - j < size) sums[i - j] = add_product(sums[i - j], tap[j], value);
         }
     }
     UNROLL for (int i = 0; i < size; i++) out[i] = sums[i];

@@ -30,6 +30,16 @@ INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec larger(vec a, vec b) { return choose(a < b, b, a); }
 
+// For inner loops whose sums fill the registers. Given `sum + a * b`, GCC reorders them and spills.
+INLINE vec add_product(vec sum, vec a, vec b) {
+#if (defined(__AVX512F__) && LANES == 16) || (defined(__FMA__) && LANES == 8)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + a * b;
+#endif
+}
+
 INLINE uvec lane_numbers(void) {
     uvec numbers;
     UNROLL for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;

@@ -1,0 +1,104 @@
+"""Training speed and peak memory of halfstep beside NeMo, on the same config, clips and threads.
+
+Each side runs its ordinary training loop in a process of its own, one after the other. The first step
+warms up and the others are timed whole: loading, features, forward, backward and optimizer.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from halfstep.data.manifest import Utterance, read_manifests, write_manifest
+from halfstep.kernels import machine
+
+HERE = Path(__file__).parent
+Batches = list[list[Utterance]]
+
+
+@dataclass
+class Result:
+    precision: str
+    speed: float
+    """Seconds of real audio in a second."""
+    peak_bytes: int
+    peak_share: str
+
+
+def mixed_batches(clips: list[Utterance], size: int, steps: int) -> Batches:
+    drawn = random.Random(0).sample(clips, size * (steps + 1))
+    return [drawn[start : start + size] for start in range(0, len(drawn), size)]
+
+
+def sorted_batches(clips: list[Utterance], size: int, steps: int) -> Batches:
+    """Batches cut from the whole corpus sorted by length, evenly spread over it. The longest also warms up."""
+    ordered = sorted(clips, key=lambda clip: clip.duration)
+    starts = [int((len(ordered) - size) * (n + 0.5) / steps) for n in range(steps)]
+    return [ordered[start : start + size] for start in [starts[-1], *starts]]
+
+
+def measure(
+    args: argparse.Namespace, python: str, script: str, batches: Batches, **environment: str
+) -> Result:
+    """In the fastest precision. bf16 is not tried on a CPU without it, where it is several times slower."""
+    overrides = [
+        f"model.train_ds.batch_size={args.batch_size}",
+        "model.train_ds.shuffle=false",
+        *args.overrides,
+    ]
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        manifest = Path(folder) / "clips.json"
+        write_manifest(manifest, ({**c.fields, "audio_filepath": c.path} for batch in batches for c in batch))
+        for precision in ["fp32", "bf16"] if machine.has_fast_bf16() else ["fp32"]:
+            command = [python, HERE / script, args.config, manifest, precision, str(args.threads), *overrides]
+            done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+            if done.returncode:
+                sys.exit(f"{script} failed:\n{done.stderr[-4000:]}")
+            found = json.loads(done.stdout.splitlines()[-1])
+            assert len(found["step_seconds"]) == len(batches) - 1
+            seconds, share = sum(found["step_seconds"]), ""
+            if peak := found.get("matmul_peak"):
+                share = f"{found['flops'] / seconds / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
+            audio = sum(clip.duration for batch in batches[1:] for clip in batch)
+            results.append(Result(precision, audio / seconds, found["peak_bytes"], share))
+    return max(results, key=lambda result: result.speed)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", help="a NeMo YAML with character labels")
+    parser.add_argument("manifest", help="with durations")
+    parser.add_argument("overrides", nargs="*", help="key=value, for both sides")
+    parser.add_argument("--nemo-python", required=True, help="the Python of an environment with NeMo")
+    parser.add_argument("--steps", type=int, default=6, help="timed steps")
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--threads", type=int, default=2)
+    args = parser.parse_intermixed_args()
+
+    clips = read_manifests([args.manifest], need_text=True)
+    mixed, by_length = (cut(clips, args.batch_size, args.steps) for cut in (mixed_batches, sorted_batches))
+    results = {
+        "NeMo": measure(args, args.nemo_python, "nemo_train.py", mixed),
+        "halfstep": measure(args, sys.executable, "halfstep_train.py", mixed),
+        "NeMo, sorted by length": measure(args, args.nemo_python, "nemo_train.py", by_length),
+        "halfstep, plain twins": measure(
+            args, sys.executable, "halfstep_train.py", mixed, HALFSTEP_KERNELS="plain"
+        ),
+    }
+    print(f"{Path(args.config).stem}, {machine.cpu_name()}, {args.threads} threads, {args.steps} steps\n")
+    print("| | Precision | Audio s/s | × NeMo | × NeMo sorted | Peak memory | Share of matmul peak |")
+    print("|---|---|---|---|---|---|---|")
+    for name, result in results.items():
+        ratios = (f"{result.speed / results[peer].speed:.1f}" for peer in ("NeMo", "NeMo, sorted by length"))
+        cells = [name, result.precision, f"{result.speed:.1f}", *ratios, f"{result.peak_bytes / 1e9:.2f} GB"]
+        print(f"| {' | '.join([*cells, result.peak_share])} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,219 @@
+// The three fp32 matrix products of a linear layer, for many rows and weights that fit the cache.
+//
+// All use one tile: six rows of A stay in the first-level cache while panels of B stream from the
+// second. Every sum runs in the same order however the work is cut, so the threads change nothing.
+#include <stdlib.h>
+
+#include "tasks.h"
+#include "vector.h"
+
+enum {
+    ROWS = 6,
+    VECTORS = LANES == 16 ? 4 : 2,  // 24 sums for AVX-512's 32 registers, 12 for AVX2's 16
+    PANEL = VECTORS * LANES,        // columns of B in a tile
+    DEPTH = 512,                    // the most terms that a tile adds in one go
+    BLOCK_BYTES = 256 << 10,        // of B, to stay in the second-level cache
+    TASK_ROWS = 48,
+};
+
+typedef struct {
+    float *c;
+    int64_t c_stride, rows, columns;
+    const float *start;  // what the sums start from: zeros if NULL, else a row of bias or C itself
+    int64_t start_stride;
+} Tile;
+
+INLINE void add_term(vec sums[ROWS][VECTORS], const float *const *a_rows, int64_t index, const vec *b_row) {
+    vec b[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) b[v] = b_row[v];
+    UNROLL for (int i = 0; i < ROWS; i++) {
+        vec a = splat(a_rows[i][index]);
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] = add_product(sums[i][v], a, b[v]);
+    }
+}
+
+// C = start + A B, where A[i, k] is a[i * a_stride + k * a_step] and B is a packed [depth, PANEL] panel.
+// Meanwhile one line from `ahead` on is prefetched for every four terms, `ahead_step` floats apart.
+INLINE void multiply_tile(Tile tile, const float *a, int64_t a_stride, const int64_t a_step, const vec *b,
+                          int64_t depth, const float *ahead, int64_t ahead_step) {
+    const float *a_rows[ROWS];
+    vec sums[ROWS][VECTORS];
+    UNROLL for (int i = 0; i < ROWS; i++) {
+        a_rows[i] = a + min64(i, tile.rows - 1) * a_stride;
+        UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] = splat(0);
+        UNROLL for (int column = 0; column < PANEL; column += 16) __builtin_prefetch(tile.c + i * tile.c_stride + column);
+    }
+    int64_t k = 0;
+    for (; k + 4 <= depth; k += 4, ahead += ahead_step) {
+        __builtin_prefetch(ahead, 0, 2);
+        _Pragma("GCC unroll 2") for (int j = 0; j < 4; j++) add_term(sums, a_rows, (k + j) * a_step, b + (k + j) * VECTORS);
+    }
+    for (; k < depth; k++) add_term(sums, a_rows, k * a_step, b + k * VECTORS);
+    if (tile.rows >= ROWS && tile.columns >= PANEL) {
+        UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int v = 0; v < VECTORS; v++) {
+            vec start = tile.start ? load(tile.start, i * tile.start_stride + v * LANES, LANES, false) : splat(0);
+            store(tile.c, i * tile.c_stride + v * LANES, LANES, false, start + sums[i][v]);
+        }
+        return;
+    }
+    float edge[ROWS][PANEL];
+    UNROLL for (int i = 0; i < ROWS; i++)
+        UNROLL for (int v = 0; v < VECTORS; v++) store(edge[i], v * LANES, LANES, false, sums[i][v]);
+    for (int64_t i = 0; i < min64(ROWS, tile.rows); i++)
+        for (int64_t j = 0; j < min64(PANEL, tile.columns); j++)
+            tile.c[i * tile.c_stride + j] = (tile.start ? tile.start[i * tile.start_stride + j] : 0) + edge[i][j];
+}
+
+// Copies [depth, width] of a row-major matrix into panels of `panel` columns, with zeros to fill the last.
+INLINE void pack(float *packed, const float *matrix, int64_t stride, int64_t depth, int64_t width, const int panel) {
+    for (int64_t k = 0; k < depth; k++) {
+        const float *row = matrix + k * stride;
+        for (int64_t j = 0; j < width; j += panel) {
+            float *to = packed + j * depth + k * panel;
+            UNROLL for (int column = 0; column < panel; column += 16) __builtin_prefetch(row + 4 * stride + j + column);
+            if (j + panel <= width) {
+                UNROLL for (int v = 0; v < panel; v += LANES) store(to, v, LANES, false, load(row, j + v, LANES, false));
+            } else {
+                memset(to, 0, panel * sizeof(float));
+                memcpy(to, row + j, (width - j) * sizeof(float));
+            }
+        }
+    }
+}
+
+// out = a weight (+ bias), or a weight^T: a layer's input gradient, or its output.
+
+typedef struct {
+    const float *a, *weight, *bias;
+    float *out, *panels;
+    int64_t rows, depth, columns;
+    bool transposed;
+} ProductJob;
+
+static void pack_weight_task(const void *context, int64_t index, void *scratch) {
+    (void)scratch;
+    const ProductJob *job = context;
+    const int64_t first = index * PANEL, width = min64(PANEL, job->columns - first), depth = job->depth;
+    float *panel = job->panels + first * depth;
+    if (!job->transposed) return pack(panel, job->weight + first, job->columns, depth, width, PANEL);
+    for (int64_t k0 = 0; k0 < depth; k0 += 16)
+        for (int64_t j = 0; j < PANEL; j++)
+            for (int64_t k = k0; k < min64(k0 + 16, depth); k++)
+                panel[k * PANEL + j] = j < width ? job->weight[(first + j) * depth + k] : 0;
+}
+
+static void product_task(const void *context, int64_t index, void *scratch) {
+    (void)scratch;
+    const ProductJob job = *(const ProductJob *)context;
+    const int64_t first_row = index * TASK_ROWS, last_row = min64(job.rows, first_row + TASK_ROWS);
+    const int64_t stretch = ceil_div(job.depth, ceil_div(job.depth, DEPTH));
+    const int64_t block = max64(1, BLOCK_BYTES / (stretch * PANEL * sizeof(float))) * PANEL;
+    for (int64_t k = 0; k < job.depth; k += stretch) {
+        const int64_t depth = min64(stretch, job.depth - k);
+        for (int64_t first = 0; first < job.columns; first += block)
+            for (int64_t i = first_row; i < last_row; i += ROWS) {
+                const float *a = job.a + i * job.depth + k;
+                for (int64_t j = first, n = 0; j < min64(first + block, job.columns); j += PANEL, n++) {
+                    float *c = job.out + i * job.columns + j;
+                    Tile tile = {c, job.columns, last_row - i, job.columns - j,
+                                 k ? c : job.bias ? job.bias + j : NULL, k ? job.columns : 0};
+                    const float *next_row = a + (ROWS + n % ROWS) * job.depth;
+                    multiply_tile(tile, a, job.depth, 1, (const vec *)(job.panels + j * job.depth + k * PANEL), depth, next_row, 4);
+                }
+            }
+    }
+}
+
+static int pack_weight(ProductJob *job) {
+    const int64_t panels = ceil_div(job->columns, PANEL);
+    job->panels = aligned_alloc(64, ceil_div(panels * PANEL * job->depth, 16) * 64);
+    return !job->panels || run_tasks(pack_weight_task, job, panels, 0);
+}
+
+EXPORT int linear(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t inputs,
+                  int64_t outputs) {
+    ProductJob job = {x, weight, bias, out, NULL, rows, inputs, outputs, true};
+    int failed = pack_weight(&job) || run_tasks(product_task, &job, ceil_div(rows, TASK_ROWS), 0);
+    free(job.panels);
+    return failed;
+}
+
+// out = a^T b, summed over many frames: a layer's weight gradient.
+
+enum {
+    FRAMES = 128,  // in one go
+    WIDEST = BLOCK_BYTES / FRAMES / 4,
+    STRIP = 48,  // columns of `a` that are packed together: whole cache lines, and whole tiles
+};
+
+typedef struct {
+    const float *a, *b;
+    float *out;
+    int64_t frames, rows, columns, task_rows, task_columns;
+} CorrelationJob;
+
+// Copies [depth, width] into panels of ROWS columns.
+INLINE void pack_strip(float *packed, const float *matrix, int64_t stride, int64_t depth, int64_t width) {
+    for (int64_t k = 0; k < depth; k++) {
+        const float *row = matrix + k * stride;
+        int64_t j = 0;
+        for (; j + ROWS <= width; j += ROWS) memcpy(packed + j * depth + k * ROWS, row + j, ROWS * sizeof(float));
+        for (int64_t rest = 0; j + rest < width; rest++) packed[j * depth + k * ROWS + rest] = row[j + rest];
+    }
+}
+
+static void correlation_task(const void *context, int64_t index, void *scratch) {
+    const CorrelationJob job = *(const CorrelationJob *)context;
+    const int64_t across = ceil_div(job.columns, job.task_columns);
+    const int64_t first_row = index / across * job.task_rows, last_row = min64(job.rows, first_row + job.task_rows);
+    const int64_t first = index % across * job.task_columns, width = min64(job.task_columns, job.columns - first);
+    float *strip = scratch, *panels = strip + FRAMES * STRIP;
+    for (int64_t t = 0; t < job.frames; t += FRAMES) {
+        const int64_t depth = min64(FRAMES, job.frames - t);
+        pack(panels, job.b + t * job.columns + first, job.columns, depth, width, PANEL);
+        for (int64_t top = first_row; top < last_row; top += STRIP) {
+            const float *a = job.a + t * job.rows + top;
+            pack_strip(strip, a, job.rows, depth, min64(STRIP, last_row - top));
+            const float *next = top + STRIP < last_row ? a + STRIP : job.a + (t + FRAMES) * job.rows + first_row;
+            int64_t n = 0;
+            for (int64_t i = top; i < min64(top + STRIP, last_row); i += ROWS)
+                for (int64_t j = 0; j < width; j += PANEL, n++) {
+                    float *c = job.out + i * job.columns + first + j;
+                    Tile tile = {c, job.columns, last_row - i, width - j, t ? c : NULL, job.columns};
+                    // The first twelve tiles fetch the next strip: three lines wide, a quarter of it at a time.
+                    const float *ahead = n < 12 ? next + n / 3 * (FRAMES / 4) * job.rows + n % 3 * 16 : c;
+                    multiply_tile(tile, strip + (i - top) * depth, 1, ROWS, (const vec *)(panels + j * depth), depth, ahead, n < 12 ? job.rows : 0);
+                }
+        }
+    }
+}
+
+// The weight gradient's few long tasks go first, and the input gradient's short ones fill in behind them.
+
+typedef struct {
+    CorrelationJob weight;
+    ProductJob input;
+    int64_t weight_tasks;
+} BackwardJob;
+
+static void backward_task(const void *context, int64_t index, void *scratch) {
+    const BackwardJob *job = context;
+    if (index < job->weight_tasks) correlation_task(&job->weight, index, scratch);
+    else product_task(&job->input, index - job->weight_tasks, scratch);
+}
+
+// Either gradient may be NULL, if it is not needed.
+EXPORT int linear_backward(const float *grad, const float *x, const float *weight, float *x_grad, float *weight_grad,
+                           int64_t rows, int64_t inputs, int64_t outputs) {
+    int64_t across = ceil_div(inputs, WIDEST), down = 1;
+    while (across * down < thread_count()) outputs / down >= inputs / across ? down++ : across++;
+    const int64_t task_rows = ceil_div(outputs, down * ROWS) * ROWS, task_columns = ceil_div(inputs, across * PANEL) * PANEL;
+    BackwardJob job = {{grad, x, weight_grad, rows, outputs, inputs, task_rows, task_columns},
+                       {grad, weight, NULL, x_grad, NULL, rows, outputs, inputs, false},
+                       weight_grad ? ceil_div(outputs, task_rows) * ceil_div(inputs, task_columns) : 0};
+    const int64_t tasks = job.weight_tasks + (x_grad ? ceil_div(rows, TASK_ROWS) : 0);
+    int failed = (x_grad && pack_weight(&job.input))
+              || run_tasks(backward_task, &job, tasks, FRAMES * (STRIP + WIDEST) * sizeof(float));
+    free(job.input.panels);
+    return failed;
+}
