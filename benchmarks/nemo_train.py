@@ -24,6 +24,9 @@ def main(config_path: str, manifest: str, precision: str, threads: str, *overrid
     config = OmegaConf.merge(OmegaConf.load(config_path), OmegaConf.from_dotlist(list(overrides)))
     config.model.train_ds.manifest_filepath = manifest
     config.model.validation_ds.manifest_filepath = None
+    if "rect_time" in config.model.spec_augment:
+        # NeMo fails on a batch that is shorter than its masks. Their size has no bearing on speed.
+        config.model.spec_augment.rect_time = 50
     clock = StepClock()
     trainer = pl.Trainer(
         accelerator="cpu",

@@ -36,7 +36,7 @@ def mixed_batches(clips: list[Utterance], size: int, steps: int) -> Batches:
 
 
 def sorted_batches(clips: list[Utterance], size: int, steps: int) -> Batches:
-    """Batches cut from the whole corpus sorted by length, evenly spread over it. The longest also warms up."""
+    """Evenly spread batches of the whole corpus sorted by length. The longest also warms up."""
     ordered = sorted(clips, key=lambda clip: clip.duration)
     starts = [int((len(ordered) - size) * (n + 0.5) / steps) for n in range(steps)]
     return [ordered[start : start + size] for start in [starts[-1], *starts]]

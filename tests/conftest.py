@@ -1,8 +1,13 @@
+import json
 import logging
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 from hypothesis import HealthCheck, settings
+
+import halfstep
 
 settings.register_profile(
     "halfstep", max_examples=30, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
@@ -26,3 +31,66 @@ def said(caplog):
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)
+
+
+TINY_CONFIG = """
+task: ctc
+model:
+  features: {mels: 20}
+  encoder:
+    blocks:
+      - {channels: 32, kernel: 5, stride: 2}
+      - {channels: 32, kernel: 7, repeat: 2, separable: true, residual: input, dropout: 0.1,
+         squeeze_excite: 4}
+data:
+  train: {batch_size: 4}
+augment:
+  masks: {freq_masks: 1, freq_width: 3, time_masks: 1, time_width: 0.05}
+  speed: {}
+optimizer: {name: adamw, lr: 0.01}
+schedule: {name: cosine, warmup_steps: 2}
+trainer: {max_steps: 8, log_every: 1, precision: fp32, device: cpu}
+"""
+
+
+@pytest.fixture(scope="session")
+def tones(tmp_path_factory):
+    """A language of three letters, each a tone: 22 training and 7 validation clips, and a tiny config."""
+    folder, rng = tmp_path_factory.mktemp("tones"), np.random.default_rng(0)
+    pitches, time = {"a": 400, "b": 1100, "c": 2600}, np.arange(1600) / 16000
+    for split, count in {"train": 22, "val": 7}.items():
+        with (folder / f"{split}.json").open("w") as manifest:
+            for number in range(count):
+                text = "".join(rng.choice(list(pitches), rng.integers(3, 8)))
+                letters = [np.pad(np.sin(2 * np.pi * pitches[letter] * time), 500) for letter in text]
+                wave = 0.3 * np.concatenate(letters)
+                soundfile.write(
+                    folder / f"{split}{number}.wav", wave + rng.normal(0, 0.003, len(wave)), 16000
+                )
+                record = {
+                    "audio_filepath": f"{split}{number}.wav",
+                    "duration": len(wave) / 16000,
+                    "text": text,
+                }
+                print(json.dumps(record), file=manifest)
+    (folder / "tiny.yaml").write_text(TINY_CONFIG)
+    return folder
+
+
+@pytest.fixture
+def train(tones, tmp_path):
+    """Trains the tiny config on the tones, by default into the same folder each time."""
+
+    def run(*overrides, out="run", **flags):
+        flags = {"train": tones / "train.json", "val": tones / "val.json", "out": tmp_path / out, **flags}
+        return halfstep.train(tones / "tiny.yaml", overrides, **flags)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(tones, tmp_path_factory):
+    """A finished run that has learnt the tones."""
+    data = {"train": tones / "train.json", "val": tones / "val.json"}
+    out = tmp_path_factory.mktemp("trained")
+    return halfstep.train(tones / "tiny.yaml", ["trainer.val_every_steps=50"], **data, out=out, max_steps=150)

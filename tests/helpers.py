@@ -1,5 +1,9 @@
 """Comparisons that several test files share."""
 
+import json
+from pathlib import Path
+
+import safetensors.torch
 import torch
 
 
@@ -26,3 +30,18 @@ def operators_called(function):
     with torch.profiler.profile() as profile:
         function()
     return {event.name for event in profile.events()}
+
+
+def metric_rows(run_folder, key="loss"):
+    rows = [json.loads(line) for line in (Path(run_folder) / "metrics.jsonl").read_text().splitlines()]
+    return [row for row in rows if key in row]
+
+
+def weights_of(model_folder):
+    return safetensors.torch.load_file(Path(model_folder) / "model.safetensors")
+
+
+def assert_same_weights(first, second):
+    first, second = weights_of(first), weights_of(second)
+    assert first.keys() == second.keys()
+    assert [name for name in first if not torch.equal(first[name], second[name])] == []

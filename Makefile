@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint install lock
+
+demo: $(INSTALLED)
+	$(BIN)/halfstep demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(INSTALLED)
+
+# Installing also compiles the kernels, so it is done again when they change.
+$(INSTALLED): pyproject.toml setup.py requirements.lock $(wildcard src/halfstep/kernels/csrc/*)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	touch $@
+
+# Records what is installed, without PyTorch's build label, so that each platform gets its own build.
+lock:
+	echo '# The versions that halfstep is tested with. Written by `make lock`.' > requirements.lock
+	$(BIN)/pip freeze --exclude-editable | sed 's/+.*//' >> requirements.lock
