@@ -28,6 +28,7 @@ _NOT_NEEDED = (".num_batches_tracked", ".stft.forward_basis", ".stft.inverse_bas
 
 def weight_names(config: CtcModelConfig) -> dict[str, str]:
     """halfstep's name for each weight, and NeMo's. No two share a name, so it can be inverted."""
+    assert config.encoder.kind == "jasper"
     return _FIXED_NAMES | dict(_jasper_names(config.encoder))
 
 

@@ -2,24 +2,49 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
 
+from halfstep.config.conformer import ConformerConfig
 from halfstep.config.features import AugmentConfig, FeatureConfig
 from halfstep.config.jasper import Initializer, JasperConfig
 from halfstep.config.section import Probability, Section
 from halfstep.config.training import TrainingConfig
 
 
+def _kind(encoder: object) -> object:
+    return encoder.get("kind", "jasper") if isinstance(encoder, dict) else getattr(encoder, "kind", "jasper")
+
+
+EncoderConfig = Annotated[
+    Annotated[JasperConfig, Tag("jasper")] | Annotated[ConformerConfig, Tag("conformer")],
+    Discriminator(
+        _kind,
+        custom_error_type="value_error",
+        custom_error_context={"error": "its kind must be jasper or conformer"},
+    ),
+]
+
+
 class CtcModelConfig(Section):
     """With a vocabulary, all that is needed to rebuild a recogniser."""
 
     features: FeatureConfig = FeatureConfig()
-    encoder: JasperConfig
+    encoder: EncoderConfig
     head_init: Initializer = "xavier_uniform"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.encoder.check_widths(self.features.mels)
+        if self.encoder.kind == "jasper":
+            self.encoder.check_widths(self.features.mels)
         return self
 
 

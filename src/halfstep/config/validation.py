@@ -87,10 +87,16 @@ def schema_keys(schema: type[BaseModel], values: Any, section: str = "") -> Iter
     for name, field in schema.model_fields.items():
         yield (key := join(section, name))
         items = lookup(values, key)
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                for index in range(len(items)) if isinstance(items, list) else [""]:
-                    yield from schema_keys(kind, values, join(key, index))
+        for kind in _sections_in(field.annotation):
+            for index in range(len(items)) if isinstance(items, list) else [""]:
+                yield from schema_keys(kind, values, join(key, index))
+
+
+def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections_in(argument)
 
 
 def _problems(error: ValidationError, schema: type[BaseModel], values: dict[str, Any]) -> Iterator[Problem]:

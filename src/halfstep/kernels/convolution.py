@@ -33,7 +33,7 @@ def convolve(
     if is_depthwise and isinstance(layout, PackedLayout) and native.handles(x):
         return layout.subsample(_Depthwise.apply(x, weight, layout.offsets, dilation, left), stride)
     weight, gap = weight.to(x.dtype), max(left, right)
-    if is_depthwise and x.is_cpu and not torch.compiler.is_compiling():
+    if is_depthwise and x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
         out = layout.along_time(lambda x: _PlainDepthwise.apply(x, weight, dilation, left, right), x, gap, 1)
         return layout.subsample(out, stride)
     return layout.along_time(

@@ -41,6 +41,13 @@ class Layout:
         """Each utterance's number of frames, as [utterances, 1]."""
         return torch.ones_like(x[:, :1]).sum(0, keepdim=True)
 
+    def longest(self, x: Tensor) -> int:
+        return x.shape[0]
+
+    def positions(self, x: Tensor) -> Tensor:
+        """Each frame's number within its utterance."""
+        return torch.arange(x.shape[0], device=x.device)
+
     def along_time(self, convolve: Callable[[Tensor], Tensor], x: Tensor, gap: int, stride: int) -> Tensor:
         """Apply a convolution that pads with zeros and reaches `gap` frames to each utterance alone."""
         return convolve(x)
@@ -72,11 +79,18 @@ class PackedLayout(Layout):
     def on_device(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
-    def rows(self, starts: NDArray[np.int64], step: int = 1) -> Tensor:
+    def host_rows(self, starts: NDArray[np.int64], step: int = 1) -> NDArray[np.int64]:
         """Where each frame lies in another matrix, in which the utterances begin at `starts`."""
-        return self.on_device(
-            np.repeat(starts - step * self.starts, self.lengths) + step * np.arange(self.frames)
-        )
+        return np.repeat(starts - step * self.starts, self.lengths) + step * np.arange(self.frames)
+
+    def rows(self, starts: NDArray[np.int64], step: int = 1) -> Tensor:
+        return self.on_device(self.host_rows(starts, step))
+
+    def longest(self, x: Tensor) -> int:
+        return int(self.lengths.max())
+
+    def positions(self, x: Tensor) -> Tensor:
+        return self.rows(0 * self.starts)
 
     @cached_property
     def owners(self) -> Tensor:

@@ -89,6 +89,14 @@ def group_norm(x: Tensor, layout: Layout, groups: int, weight: Tensor, bias: Ten
     return ((x - layout.spread(mean)) * layout.spread(scale) + bias).to(x.dtype)
 
 
+def shifted(x: Tensor, layout: Layout, bias: Tensor | None) -> Normed:
+    """Add a bias, if there is one."""
+    if not _is_tuned(x, layout):
+        return x if bias is None else x + bias.to(x.dtype)
+    ones = torch.ones(x.shape[1], dtype=torch.float32)
+    return Affine(x, ones, 0 * ones if bias is None else bias)
+
+
 def gate(x: Normed, layout: Layout, gains_for: Callable[[Tensor], Tensor]) -> Normed:
     """Multiply each utterance by gains that are computed from its [utterances, channels] means."""
     if not isinstance(x, Affine):

@@ -5,9 +5,16 @@ from torch import Tensor, nn
 
 from halfstep.config.ctc import CtcModelConfig
 from halfstep.kernels.layout import AnyLayout, Layout, PackedLayout
+from halfstep.models.conformer import ConformerEncoder
 from halfstep.models.jasper import JasperEncoder
 from halfstep.nn.features import MelFeatures
 from halfstep.nn.weights import Linear
+
+
+def _encoder(config: CtcModelConfig) -> JasperEncoder | ConformerEncoder:
+    if config.encoder.kind == "jasper":
+        return JasperEncoder(config.encoder, config.features.mels)
+    return ConformerEncoder(config.encoder, config.features.mels)
 
 
 class CtcNetwork(nn.Module):
@@ -15,16 +22,18 @@ class CtcNetwork(nn.Module):
         super().__init__()
         self.config = config
         self.features = MelFeatures(config.features)
-        self.encoder = JasperEncoder(config.encoder, config.features.mels)
+        self.encoder = _encoder(config)
         self.head = Linear(self.encoder.width, symbols + 1, init=config.head_init)
 
     def forward(self, wave: Tensor) -> Tensor:
         """One clip in plain PyTorch, for `torch.export`: [samples] -> [time, classes] log-probabilities."""
         return self.log_probs(self.features(wave), Layout())[0]
 
-    def log_probs(self, features: Tensor, layout: AnyLayout) -> tuple[Tensor, AnyLayout]:
-        """[frames, mels] -> [time, classes]. The layers compute in the type of `features`."""
-        encoded, layout = self.encoder(features, layout)
+    def log_probs(
+        self, features: Tensor, layout: AnyLayout, dtype: torch.dtype | None = None
+    ) -> tuple[Tensor, AnyLayout]:
+        """[frames, mels] -> [time, classes]. The layers compute in `dtype`, or else as `features` is."""
+        encoded, layout = self.encoder(features, layout, dtype or features.dtype)
         logits = self.head(encoded)
         return logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32)), layout
 

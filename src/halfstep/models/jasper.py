@@ -129,8 +129,9 @@ class JasperEncoder(nn.Module):
         self.config, self.width = config, sources[-1]
         self.stride = math.prod(block.total_stride for block in config.blocks)
 
-    def forward(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
-        """[frames, features] -> [frames / stride, width]."""
+    def forward(self, x: Tensor, layout: Layout, dtype: torch.dtype) -> tuple[Tensor, Layout]:
+        """[frames, features] -> [frames / stride, width], computing in `dtype`."""
+        x = x.to(dtype)
         dense_inputs: list[Tensor] = []
         for block, config in zip(self.blocks, self.config.blocks, strict=True):
             is_dense = config.residual == "dense"

@@ -1,10 +1,11 @@
-"""Norms over packed frames. Their results go to `kernels.norm.activate`."""
+"""Norms over packed frames. The results of those that look along time go to `kernels.norm.activate`."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from halfstep.kernels.layer_norm import Branch, add_and_norm
 from halfstep.kernels.layout import Layout
 from halfstep.kernels.norm import Normed, batch_norm, fixed_norm, group_norm
 
@@ -37,14 +38,32 @@ class BatchNorm(nn.Module):
 
 
 class GroupNorm(nn.Module):
-    def __init__(self, channels: int, groups: int, eps: float = 1e-5) -> None:
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, channels: int, groups: int, eps: float = 1e-5, learnt: bool = True) -> None:
         super().__init__()
         self.groups, self.eps = groups, eps
-        self.weight = nn.Parameter(torch.ones(channels))
-        self.bias = nn.Parameter(torch.zeros(channels))
+        for name, values in {"weight": torch.ones(channels), "bias": torch.zeros(channels)}.items():
+            if learnt:
+                self.register_parameter(name, nn.Parameter(values))
+            else:
+                self.register_buffer(name, values, persistent=False)
 
     def forward(self, x: Tensor, layout: Layout) -> Normed:
         return group_norm(x, layout, self.groups, self.weight, self.bias, self.eps)
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, width: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(width))
+        self.bias = nn.Parameter(torch.zeros(width))
+
+    def forward(self, stream: Tensor, branch: Branch | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The stream with the branch added, and the norm of each of its frames in `dtype`."""
+        return add_and_norm(stream.to(self.weight.dtype), branch, self.weight, self.bias, self.eps, dtype)
 
 
 def take_statistics(norms: Sequence[BatchNorm]) -> list[Tensor]:

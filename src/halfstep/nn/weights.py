@@ -60,6 +60,10 @@ class Linear(Weighted):
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)
 
+    def product(self, x: Tensor) -> Tensor:
+        """Without the bias, for a kernel that adds it on its way."""
+        return linear(x, self.weight)
+
 
 class TimeConv(Weighted):
     """A convolution along time. With fewer `filters` than outputs, channels use the filters in turn."""
@@ -75,17 +79,19 @@ class TimeConv(Weighted):
         lookahead: int | None = None,
         groups: int = 1,
         filters: int | None = None,
+        bias: bool = False,
         init: Initializer = "torch",
     ) -> None:
-        super().__init__((filters or outputs, inputs // groups, kernel), False, init)
+        super().__init__((filters or outputs, inputs // groups, kernel), bias, init)
         self.copies = outputs // (filters or outputs)
         self.stride, self.dilation, self.lookahead = stride, dilation, lookahead
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
         weight = self.weight if self.copies == 1 else self.weight.repeat(self.copies, 1, 1)
-        return convolve(
+        out = convolve(
             x, weight, layout, stride=self.stride, dilation=self.dilation, lookahead=self.lookahead
         )
+        return out if self.bias is None else out + self.bias.to(out.dtype)
 
     def flops(self, outputs: int) -> int:
         return self.copies * super().flops(outputs)

@@ -115,7 +115,7 @@ class CtcTask:
 
     def _forward(self, batch: SpeechBatch, dtype: torch.dtype) -> tuple[Tensor, PackedLayout, Tensor]:
         features, layout = self.model.features.packed(batch.waves)
-        log_probs, layout = self.model.log_probs(batch.masks.apply(features).to(dtype), layout)
+        log_probs, layout = self.model.log_probs(batch.masks.apply(features), layout, dtype)
         losses = ctc_losses(log_probs, layout, batch.tokens)
         if self.config.loss_per == "utterance_token":
             losses = losses / layout.on_device(np.array([max(len(tokens), 1) for tokens in batch.tokens]))

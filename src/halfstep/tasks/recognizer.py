@@ -95,7 +95,7 @@ class Recognizer:
         features, layout = self.network.features.packed(
             [torch.from_numpy(each.samples) for each in recordings]
         )
-        return self.network.log_probs(features.to(self._dtype), layout)
+        return self.network.log_probs(features, layout, self._dtype)
 
     def _transcribe(self, utterances: Iterable[Utterance], batch_size: int | None) -> Iterator[Transcript]:
         for batch in self._batches(utterances, batch_size or BATCH_SIZE):

@@ -5,64 +5,13 @@
 #include <stdlib.h>
 
 #include "tasks.h"
-#include "vector.h"
+#include "tile.h"
 
 enum {
-    ROWS = 6,
-    VECTORS = LANES == 16 ? 4 : 2,  // 24 sums for AVX-512's 32 registers, 12 for AVX2's 16
-    PANEL = VECTORS * LANES,        // columns of B in a tile
     DEPTH = 512,                    // the most terms that a tile adds in one go
     BLOCK_BYTES = 256 << 10,        // of B, to stay in the second-level cache
     TASK_ROWS = 48,
 };
-
-typedef struct {
-    float *c;
-    int64_t c_stride, rows, columns;
-    const float *start;  // what the sums start from: zeros if NULL, else a row of bias or C itself
-    int64_t start_stride;
-} Tile;
-
-INLINE void add_term(vec sums[ROWS][VECTORS], const float *const *a_rows, int64_t index, const vec *b_row) {
-    vec b[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; v++) b[v] = b_row[v];
-    UNROLL for (int i = 0; i < ROWS; i++) {
-        vec a = splat(a_rows[i][index]);
-        UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] = add_product(sums[i][v], a, b[v]);
-    }
-}
-
-// C = start + A B, where A[i, k] is a[i * a_stride + k * a_step] and B is a packed [depth, PANEL] panel.
-// Meanwhile one line from `ahead` on is prefetched for every four terms, `ahead_step` floats apart.
-INLINE void multiply_tile(Tile tile, const float *a, int64_t a_stride, const int64_t a_step, const vec *b,
-                          int64_t depth, const float *ahead, int64_t ahead_step) {
-    const float *a_rows[ROWS];
-    vec sums[ROWS][VECTORS];
-    UNROLL for (int i = 0; i < ROWS; i++) {
-        a_rows[i] = a + min64(i, tile.rows - 1) * a_stride;
-        UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] = splat(0);
-        UNROLL for (int column = 0; column < PANEL; column += 16) __builtin_prefetch(tile.c + i * tile.c_stride + column);
-    }
-    int64_t k = 0;
-    for (; k + 4 <= depth; k += 4, ahead += ahead_step) {
-        __builtin_prefetch(ahead, 0, 2);
-        _Pragma("GCC unroll 2") for (int j = 0; j < 4; j++) add_term(sums, a_rows, (k + j) * a_step, b + (k + j) * VECTORS);
-    }
-    for (; k < depth; k++) add_term(sums, a_rows, k * a_step, b + k * VECTORS);
-    if (tile.rows >= ROWS && tile.columns >= PANEL) {
-        UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int v = 0; v < VECTORS; v++) {
-            vec start = tile.start ? load(tile.start, i * tile.start_stride + v * LANES, LANES, false) : splat(0);
-            store(tile.c, i * tile.c_stride + v * LANES, LANES, false, start + sums[i][v]);
-        }
-        return;
-    }
-    float edge[ROWS][PANEL];
-    UNROLL for (int i = 0; i < ROWS; i++)
-        UNROLL for (int v = 0; v < VECTORS; v++) store(edge[i], v * LANES, LANES, false, sums[i][v]);
-    for (int64_t i = 0; i < min64(ROWS, tile.rows); i++)
-        for (int64_t j = 0; j < min64(PANEL, tile.columns); j++)
-            tile.c[i * tile.c_stride + j] = (tile.start ? tile.start[i * tile.start_stride + j] : 0) + edge[i][j];
-}
 
 // Copies [depth, width] of a row-major matrix into panels of `panel` columns, with zeros to fill the last.
 INLINE void pack(float *packed, const float *matrix, int64_t stride, int64_t depth, int64_t width, const int panel) {
@@ -118,7 +67,7 @@ static void product_task(const void *context, int64_t index, void *scratch) {
                     Tile tile = {c, job.columns, last_row - i, job.columns - j,
                                  k ? c : job.bias ? job.bias + j : NULL, k ? job.columns : 0};
                     const float *next_row = a + (ROWS + n % ROWS) * job.depth;
-                    multiply_tile(tile, a, job.depth, 1, (const vec *)(job.panels + j * job.depth + k * PANEL), depth, next_row, 4);
+                    multiply_tile(tile, a, job.depth, 1, job.panels + j * job.depth + k * PANEL, PANEL, depth, next_row, 4);
                 }
             }
     }
@@ -182,7 +131,7 @@ static void correlation_task(const void *context, int64_t index, void *scratch) 
                     Tile tile = {c, job.columns, last_row - i, width - j, t ? c : NULL, job.columns};
                     // The first twelve tiles fetch the next strip: three lines wide, a quarter of it at a time.
                     const float *ahead = n < 12 ? next + n / 3 * (FRAMES / 4) * job.rows + n % 3 * 16 : c;
-                    multiply_tile(tile, strip + (i - top) * depth, 1, ROWS, (const vec *)(panels + j * depth), depth, ahead, n < 12 ? job.rows : 0);
+                    multiply_tile(tile, strip + (i - top) * depth, 1, ROWS, panels + j * depth, PANEL, depth, ahead, n < 12 ? job.rows : 0);
                 }
         }
     }

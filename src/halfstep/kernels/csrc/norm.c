@@ -137,10 +137,6 @@ INLINE vec through_activation(vec grad, vec z, int64_t activation) {
     return grad * sigmoid * (1.0f + z * (1.0f - sigmoid));
 }
 
-INLINE void add_to(float *array, int64_t index, int count, vec values) {
-    store(array, index, count, false, load(array, index, count, false) + values);
-}
-
 INLINE void activate_cell(const ActivateJob job, Cell cell, const int64_t branches, bool backward, bool bf16) {
     const int64_t channels = job.grid.channels, own = cell.utterance * channels;
     if (backward) {

@@ -74,6 +74,29 @@ INLINE void store(void *array, int64_t index, int count, bool bf16, vec values) 
     }
 }
 
+INLINE void add_to(float *array, int64_t index, int count, vec values) {
+    store(array, index, count, false, load(array, index, count, false) + values);
+}
+
+// `values` in the first `count` lanes and `filler` in the others.
+INLINE vec first_lanes(int count, vec values, float filler) {
+    return count == LANES ? values : choose((ivec)lane_numbers() < count, values, splat(filler));
+}
+
+// Lanes are combined in halves, which the compiler turns into shuffles.
+#define FOLD_LANES(values, combine)                                                       \
+    float lanes[LANES];                                                                   \
+    memcpy(lanes, &values, sizeof lanes);                                                 \
+    UNROLL for (int half = LANES / 2; half; half /= 2)                                    \
+        UNROLL for (int i = 0; i < half; i++) {                                           \
+            float a = lanes[i], b = lanes[i + half];                                      \
+            lanes[i] = combine;                                                           \
+        }                                                                                 \
+    return lanes[0]
+
+INLINE float sum_of(vec values) { FOLD_LANES(values, a + b); }
+INLINE float largest_of(vec values) { FOLD_LANES(values, a > b ? a : b); }
+
 // Runs the body for each vector of [begin, end), with `at` and `count` set. The body is compiled
 // twice, so that whole vectors pay nothing for the partial one at the end.
 #define FOR_VECTORS(at, count, begin, end, ...)                  \

@@ -1,0 +1,242 @@
+// Multi-head attention within each utterance of a packed batch, with optional relative positions:
+//     score[i, j] = ((q[i] + content_bias) . k[j] + (q[i] + position_bias) . position[i - j]) / sqrt(size)
+//
+// One head of one utterance is copied to scratch space in fp32, and its queries go by in blocks. No
+// [frames, frames] matrix is ever stored: the backward pass computes the probabilities again.
+#include <math.h>
+
+#include "dropout.h"
+#include "tasks.h"
+#include "tile.h"
+
+enum { BLOCK = 48 };  // queries at a time
+
+typedef struct {
+    const void *qkv;         // [frames, 3, heads, size]
+    const float *positions;  // [2 * longest - 1, heads, size], from distance longest - 1 down; or NULL
+    const float *biases;     // [2, heads, size]: content, then position
+    void *out;               // [frames, heads, size]; in the backward pass its gradient, which is only read
+    void *qkv_grad;          // from here on, backward only
+    float *position_grads, *bias_grads;  // [parts, ...] of zeros, to be summed over the parts
+    const int64_t *offsets;
+    int64_t utterances, heads, size, longest, parts;
+    int64_t left, right, chunk;  // the context
+    Dropout dropout;
+    bool bf16;
+} Job;
+
+typedef struct { float *at; int64_t row, column; } Matrix;  // with the steps between rows and columns
+
+INLINE Matrix from(Matrix m, int64_t row, int64_t column) {
+    return (Matrix){m.at + row * m.row + column * m.column, m.row, m.column};
+}
+
+INLINE Matrix transposed(Matrix m) { return (Matrix){m.at, m.column, m.row}; }
+
+// c (+)= a b. The rows of b and c are contiguous, and have room for columns up to a whole PANEL.
+static void multiply(Matrix c, Matrix a, Matrix b, int64_t rows, int64_t columns, int64_t depth, bool add) {
+    for (int64_t j = 0; j < columns; j += PANEL)
+        for (int64_t i = 0; i < rows; i += ROWS) {
+            float *to = from(c, i, j).at;
+            Tile tile = {to, c.row, rows - i, PANEL, add ? to : NULL, c.row};
+            multiply_tile(tile, from(a, i, 0).at, a.row, a.column, b.at + j, b.row, depth, to, 0);
+        }
+}
+
+typedef struct {
+    Matrix k, v, k_t, v_t, positions, positions_t;   // of the whole utterance; `_t` is transposed
+    Matrix k_grad, v_grad, position_grad;
+    Matrix content_q, position_q, out, q_grad;       // of a block of queries
+    Matrix probabilities, weights, by_distance;
+    int64_t floats;
+} Scratch;
+
+static Scratch lay_out(const Job *job, float *memory) {
+    const int64_t size = ceil_div(job->size, PANEL) * PANEL, frames = job->longest;
+    int64_t used = 0;
+    // Rows along time get an odd number of cache lines, so that they do not share cache sets.
+#define TAKE(rows, pitch) (used += (rows) * (pitch), (Matrix){memory ? memory + used - (rows) * (pitch) : NULL, pitch, 1})
+#define TIME(count) ((ceil_div((count) + PANEL, 16) | 1) * 16)
+    Scratch s;
+    s.k = TAKE(frames, size), s.v = TAKE(frames, size), s.k_grad = TAKE(frames, size), s.v_grad = TAKE(frames, size);
+    s.k_t = TAKE(size, TIME(frames)), s.v_t = TAKE(size, TIME(frames));
+    s.positions = TAKE(2 * frames, size), s.position_grad = TAKE(2 * frames, size);
+    s.positions_t = TAKE(size, TIME(2 * frames));
+    s.content_q = TAKE(BLOCK, size), s.position_q = TAKE(BLOCK, size), s.out = TAKE(BLOCK, size), s.q_grad = TAKE(BLOCK, size);
+    s.probabilities = TAKE(BLOCK, TIME(frames)), s.weights = TAKE(BLOCK, TIME(frames));
+    s.by_distance = TAKE(BLOCK, TIME(frames + BLOCK));
+#undef TAKE
+#undef TIME
+    s.floats = used;
+    return s;
+}
+
+// to = (rows of `source` + bias) * gain.
+static void read_rows(Matrix to, const void *source, int64_t start, int64_t step, int64_t rows, int64_t size,
+                      const float *bias, float gain, bool bf16) {
+    for (int64_t i = 0; i < rows; i++)
+        FOR_VECTORS(d, count, 0, size,
+            vec values = load(source, start + i * step + d, count, bf16) + (bias ? load(bias, d, count, false) : splat(0));
+            store(to.at, i * to.row + d, LANES, false, values * gain);
+        );
+}
+
+static void write_rows(Matrix m, void *target, int64_t start, int64_t step, int64_t rows, int64_t size, bool bf16) {
+    for (int64_t i = 0; i < rows; i++)
+        FOR_VECTORS(d, count, 0, size, store(target, start + i * step + d, count, bf16, load(m.at, i * m.row + d, LANES, false)););
+}
+
+static void transpose(Matrix to, Matrix m, int64_t rows, int64_t size) {
+    for (int64_t i = 0; i < rows; i++)
+        for (int64_t d = 0; d < size; d++) to.at[d * to.row + i] = m.at[i * m.row + d];
+}
+
+// Adds gain times the rows of m to those of `target`. With a step of 0, that sums them.
+static void add_rows(Matrix m, float *target, int64_t step, int64_t rows, int64_t size, float gain) {
+    for (int64_t i = 0; i < rows; i++)
+        FOR_VECTORS(d, count, 0, size, add_to(target, i * step + d, count, gain * load(m.at, i * m.row + d, LANES, false)););
+}
+
+typedef struct { int64_t begin, end; } Range;
+
+INLINE Range seen_by(const Job *job, int64_t query, int64_t frames) {
+    const int64_t start = query - query % job->chunk;
+    return (Range){max64(0, start - job->left), min64(frames, start + job->chunk + job->right)};
+}
+
+// In place: the softmax of scores + extra within `seen`, and zeros in the rest of the `width`.
+INLINE void softmax(float *scores, const float *extra, Range seen, int64_t width) {
+    vec top = splat(-INFINITY), sum = splat(0);
+    for (int64_t j = seen.begin; j < seen.end; j += LANES) {
+        vec score = load(scores, j, LANES, false) + (extra ? load(extra, j, LANES, false) : splat(0));
+        score = first_lanes(min64(LANES, seen.end - j), score, -INFINITY);
+        store(scores, j, LANES, false, score);
+        top = larger(top, score);
+    }
+    const float shift = largest_of(top);
+    for (int64_t j = seen.begin; j < seen.end; j += LANES) {
+        // Weights below e^-40 become zero, before their products turn into slow denormal numbers.
+        vec below = load(scores, j, LANES, false) - shift, power = choose(below < -40.0f, splat(0), exponential(below));
+        store(scores, j, LANES, false, power);
+        sum += power;
+    }
+    const float gain = 1 / sum_of(sum);
+    for (int64_t j = seen.begin; j < seen.end; j += LANES) store(scores, j, LANES, false, load(scores, j, LANES, false) * gain);
+    if (seen.begin) memset(scores, 0, seen.begin * sizeof(float));
+    for (int64_t j = seen.end; j < width; j += LANES) store(scores, j, LANES, false, splat(0));
+}
+
+static void attend(const Job *job, Scratch s, int64_t head, int64_t utterance, float *bias_grads) {
+    const int64_t size = job->size, width = job->heads * size, own = head * size;
+    const int64_t first = job->offsets[utterance], frames = job->offsets[utterance + 1] - first;
+    const bool backward = job->qkv_grad, relative = job->positions, bf16 = job->bf16;
+    const float scale = 1 / sqrtf(size);
+    const int64_t q_start = first * 3 * width + own, step = 3 * width;
+    read_rows(s.k, job->qkv, q_start + width, step, frames, size, NULL, 1, bf16);
+    read_rows(s.v, job->qkv, q_start + 2 * width, step, frames, size, NULL, 1, bf16);
+    transpose(s.k_t, s.k, frames, size);
+    if (backward) {
+        transpose(s.v_t, s.v, frames, size);
+        memset(s.k_grad.at, 0, frames * s.k_grad.row * sizeof(float));
+        memset(s.v_grad.at, 0, frames * s.v_grad.row * sizeof(float));
+    }
+
+    for (int64_t top = 0; top < frames; top += BLOCK) {
+        const int64_t rows = min64(BLOCK, frames - top), base = seen_by(job, top, frames).begin;
+        const int64_t keys = seen_by(job, top + rows - 1, frames).end - base, at = q_start + top * step;
+        // Query i and key j of the block meet at column j + rows - 1 - i of `by_distance`.
+        const int64_t distances = keys + rows - 1, farthest = job->longest - 1 - (top + rows - 1) + base;
+        read_rows(s.content_q, job->qkv, at, step, rows, size, relative ? job->biases + own : NULL, scale, bf16);
+        multiply(s.probabilities, s.content_q, from(s.k_t, 0, base), rows, keys, size, false);
+        if (relative) read_rows(s.position_q, job->qkv, at, step, rows, size, job->biases + width + own, scale, bf16);
+        for (int64_t i = 0; relative && i < rows; i += ROWS) {
+            const int64_t count = min64(ROWS, rows - i), column = rows - i - count;
+            multiply(from(s.by_distance, i, column), from(s.position_q, i, 0), from(s.positions_t, 0, farthest + column),
+                     count, keys + count - 1, size, false);
+        }
+        if (backward) {
+            read_rows(s.out, job->out, (first + top) * width + own, width, rows, size, NULL, 1, bf16);
+            multiply(s.weights, s.out, from(s.v_t, 0, base), rows, keys, size, false);
+        }
+
+        for (int64_t i = 0; i < rows; i++) {
+            float *probability = from(s.probabilities, i, 0).at, *grad = from(s.weights, i, 0).at;
+            float *diagonal = from(s.by_distance, i, rows - 1 - i).at;
+            const Range seen = seen_by(job, top + i, frames);
+            softmax(probability, relative ? diagonal : NULL, (Range){seen.begin - base, seen.end - base}, keys);
+            const uint32_t key = row_key(job->dropout, (first + top + i) * job->heads + head);
+            if (!backward) {
+                for (int64_t j = 0; job->dropout.threshold && j < keys; j += LANES)
+                    store(probability, j, LANES, false, drop(load(probability, j, LANES, false), job->dropout, key, base + j));
+                continue;
+            }
+            // `grad` becomes that of the scores, and `probability` the weights after dropout.
+            vec total = splat(0);
+            for (int64_t j = 0; j < keys; j += LANES) {
+                vec dropped = drop(load(grad, j, LANES, false), job->dropout, key, base + j);
+                store(grad, j, LANES, false, dropped);
+                total += first_lanes(min64(LANES, keys - j), dropped * load(probability, j, LANES, false), 0);
+            }
+            const float mean = sum_of(total);
+            if (relative) memset(from(s.by_distance, i, 0).at, 0, distances * sizeof(float));
+            for (int64_t j = 0; j < keys; j += LANES) {
+                vec p = load(probability, j, LANES, false);
+                vec score_grad = first_lanes(min64(LANES, keys - j), p * (load(grad, j, LANES, false) - mean), 0);
+                store(grad, j, LANES, false, score_grad);
+                store(diagonal, j, LANES, false, score_grad);
+                store(probability, j, LANES, false, drop(p, job->dropout, key, base + j));
+            }
+        }
+
+        if (!backward) {
+            multiply(s.out, s.probabilities, from(s.v, base, 0), rows, size, keys, false);
+            write_rows(s.out, job->out, (first + top) * width + own, width, rows, size, bf16);
+            continue;
+        }
+        multiply(from(s.v_grad, base, 0), transposed(s.probabilities), s.out, keys, size, rows, true);
+        multiply(from(s.k_grad, base, 0), transposed(s.weights), s.content_q, keys, size, rows, true);
+        multiply(s.q_grad, s.weights, from(s.k, base, 0), rows, size, keys, false);
+        if (relative) {
+            multiply(from(s.position_grad, farthest, 0), transposed(s.by_distance), s.position_q, distances, size, rows, true);
+            multiply(s.out, s.by_distance, from(s.positions, farthest, 0), rows, size, distances, false);
+            add_rows(s.q_grad, bias_grads + own, 0, rows, size, scale);
+            add_rows(s.out, bias_grads + width + own, 0, rows, size, scale);
+            add_rows(s.out, s.q_grad.at, s.q_grad.row, rows, size, 1);
+        }
+        read_rows(s.q_grad, s.q_grad.at, 0, s.q_grad.row, rows, size, NULL, scale, false);
+        write_rows(s.q_grad, job->qkv_grad, at, step, rows, size, bf16);
+    }
+    if (backward) {
+        write_rows(s.k_grad, job->qkv_grad, q_start + width, step, frames, size, bf16);
+        write_rows(s.v_grad, job->qkv_grad, q_start + 2 * width, step, frames, size, bf16);
+    }
+}
+
+// One head of every `parts`-th utterance.
+static void attention_task(const void *context, int64_t index, void *scratch) {
+    const Job *job = context;
+    const int64_t head = index % job->heads, part = index / job->heads, size = job->size, width = job->heads * size;
+    const int64_t distances = 2 * job->longest - 1;
+    const Scratch s = lay_out(job, scratch);
+    // Spare columns are computed on and never used. Zeros there cost less time than denormal rubbish.
+    memset(scratch, 0, s.floats * sizeof(float));
+    if (job->positions) {
+        read_rows(s.positions, job->positions, head * size, width, distances, size, NULL, 1, false);
+        transpose(s.positions_t, s.positions, distances, size);
+    }
+    const bool has_position_grads = job->positions && job->qkv_grad;
+    for (int64_t u = part; u < job->utterances; u += job->parts)
+        attend(job, s, head, u, has_position_grads ? job->bias_grads + part * 2 * width : NULL);
+    if (has_position_grads)
+        add_rows(s.position_grad, job->position_grads + part * distances * width + head * size, width, distances, size, 1);
+}
+
+// With `qkv_grad` this is the backward pass.
+EXPORT int attention(const void *qkv, const float *positions, const float *biases, void *out, void *qkv_grad,
+                     float *position_grads, float *bias_grads, const int64_t *offsets, int64_t utterances,
+                     int64_t heads, int64_t size, int64_t longest, int64_t parts, int64_t left, int64_t right,
+                     int64_t chunk, double dropout, int64_t seed, int64_t bf16) {
+    Job job = {qkv, positions, biases, out, qkv_grad, position_grads, bias_grads, offsets, utterances, heads, size,
+               longest, parts, left, right, chunk, make_dropout(dropout, seed), bf16};
+    return run_tasks(attention_task, &job, parts * heads, lay_out(&job, NULL).floats * sizeof(float));
+}

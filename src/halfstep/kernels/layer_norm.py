@@ -1,0 +1,125 @@
+"""Adding a branch to a residual stream and normalising the sum. The stream stays in at least fp32."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfstep.kernels import native
+from halfstep.kernels.dropout import draw_seed, dropout
+
+
+@dataclass(frozen=True)
+class Branch:
+    """`gain * dropout(x + bias)`, not yet computed."""
+
+    x: Tensor
+    bias: Tensor | None = None
+    gain: float = 1.0
+    rate: float = 0.0
+
+
+def add_and_norm(
+    stream: Tensor, branch: Branch | None, weight: Tensor, bias: Tensor, eps: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The sum, and its layer norm in `dtype`."""
+    kinds = {dtype, dtype if branch is None else branch.x.dtype}
+    if native.handles(stream) and stream.dtype == torch.float32 and kinds <= {torch.float32, torch.bfloat16}:
+        if branch is None:
+            return _AddAndNorm.apply((eps, 1.0, 0.0, 0, dtype), stream, None, None, weight, bias)
+        settings = (eps, float(branch.gain), float(branch.rate), draw_seed() if branch.rate else 0, dtype)
+        return _AddAndNorm.apply(settings, stream, branch.x, branch.bias, weight, bias)
+    if branch is not None:
+        x = branch.x if branch.bias is None else branch.x + branch.bias
+        stream = torch.add(stream, dropout(x, branch.rate), alpha=branch.gain)
+    return stream, F.layer_norm(stream, weight.shape, weight, bias, eps).to(dtype)
+
+
+def _is_bf16(*tensors: Tensor | None) -> list[bool]:
+    return [tensor is not None and tensor.dtype == torch.bfloat16 for tensor in tensors]
+
+
+@native.operator()
+def _add_and_norm(
+    stream: Tensor,
+    branch: Tensor | None,
+    branch_bias: Tensor | None,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+    gain: float,
+    rate: float,
+    seed: int,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    """The norm, the statistics and, if there is a branch, the sum."""
+    total = None if branch is None else torch.empty_like(stream)
+    normed, statistics = torch.empty_like(stream, dtype=dtype), stream.new_empty(len(stream), 2)
+    tensors = (stream, branch, branch_bias, weight, bias, total, statistics, normed)
+    native.call("add_and_norm", *tensors, *stream.shape, eps, gain, rate, seed, *_is_bf16(branch, normed))
+    return [normed, statistics] if total is None else [normed, statistics, total]
+
+
+@native.operator("branch_grad")
+def _add_and_norm_backward(
+    sum_grad: Tensor | None,
+    normed_grad: Tensor,
+    total: Tensor,
+    statistics: Tensor,
+    weight: Tensor,
+    branch_grad: Tensor | None,
+    gain: float,
+    rate: float,
+    seed: int,
+) -> tuple[Tensor, Tensor]:
+    parts = min(len(total) // 128 + 1, 16)  # must not depend on the threads
+    stream_grad, column_grads = torch.empty_like(total), total.new_zeros(parts, 3, total.shape[1])
+    tensors = (sum_grad, normed_grad, total, statistics, weight, stream_grad, branch_grad, column_grads)
+    native.call(
+        "add_and_norm_backward",
+        *tensors,
+        *total.shape,
+        parts,
+        gain,
+        rate,
+        seed,
+        *_is_bf16(branch_grad, normed_grad),
+    )
+    return stream_grad, column_grads.sum(0)
+
+
+class _AddAndNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, settings: tuple[float, float, float, int, torch.dtype], *tensors: Any
+    ) -> tuple[Tensor, Tensor]:
+        stream, branch, branch_bias, weight, bias = (
+            None if each is None else each.contiguous() for each in tensors
+        )
+        assert stream is not None and weight is not None and bias is not None
+        normed, statistics, *total = _add_and_norm(stream, branch, branch_bias, weight, bias, *settings)
+        out = total[0] if total else stream.view_as(stream)
+        ctx.save_for_backward(out, statistics, weight)
+        ctx.set_materialize_grads(False)
+        ctx.settings, ctx.branch_dtype = settings, None if branch is None else branch.dtype
+        return out, normed
+
+    @staticmethod
+    def backward(ctx: Any, sum_grad: Tensor | None, normed_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        total, statistics, weight = ctx.saved_tensors
+        branch_grad = None if ctx.branch_dtype is None else torch.empty_like(total, dtype=ctx.branch_dtype)
+        sum_grad = None if sum_grad is None else sum_grad.contiguous()
+        normed_grad = torch.zeros_like(total) if normed_grad is None else normed_grad.contiguous()
+        stream_grad, columns = _add_and_norm_backward(
+            sum_grad, normed_grad, total, statistics, weight, branch_grad, *ctx.settings[1:4]
+        )
+        return (
+            None,
+            stream_grad,
+            branch_grad,
+            columns[2] if ctx.needs_input_grad[3] else None,
+            columns[0],
+            columns[1],
+        )

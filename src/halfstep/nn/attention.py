@@ -1,0 +1,45 @@
+"""Self-attention, and sinusoidal positions."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from halfstep.config.conformer import AttentionContext
+from halfstep.kernels.attention import Relative, attention
+from halfstep.kernels.layout import Layout, PackedLayout
+from halfstep.kernels.linear import linear
+from halfstep.nn.weights import Linear
+
+
+def sinusoids(positions: Tensor, width: int) -> Tensor:
+    """[positions] -> [positions, width], with sines and cosines in turn."""
+    steps = torch.arange(0, width, 2, dtype=positions.dtype, device=positions.device)
+    angles = positions[:, None] * (steps * (-math.log(10000) / width)).exp()
+    return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)
+
+
+class SelfAttention(nn.Module):
+    """Without its output projection."""
+
+    def __init__(self, width: int, heads: int, context: AttentionContext, rate: float, bias: bool) -> None:
+        super().__init__()
+        self.heads, self.context, self.rate = heads, context, rate
+        self.query, self.key, self.value = (Linear(width, width, bias=bias) for _ in range(3))
+
+    def forward(self, x: Tensor, layout: Layout, relative: Relative | None) -> Tensor:
+        parts = (self.query, self.key, self.value)
+        biases: list[Tensor] = [part.bias for part in parts if part.bias is not None]
+        qkv = linear(x, torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
+        return attention(qkv, layout, self.heads, self.context, relative, self.rate if self.training else 0.0)
+
+    def flops(self, layout: PackedLayout, is_relative: bool) -> int:
+        """Each pair of a query and a key that it sees costs two products, or three with positions."""
+        context, ends = self.context, np.repeat(layout.lengths, layout.lengths)
+        starts = layout.host_rows(0 * layout.starts) // context.chunk * context.chunk
+        first = 0 if context.left is None else np.maximum(starts - context.left, 0)
+        last = ends if context.right is None else np.minimum(starts + context.chunk + context.right, ends)
+        return 3 * self.query.flops(layout.frames) + 2 * (2 + is_relative) * len(self.query.weight) * int(
+            (last - first).sum()
+        )

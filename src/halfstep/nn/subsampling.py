@@ -1,0 +1,99 @@
+"""The convolutions that lower a Conformer's frame rate."""
+
+from itertools import accumulate
+from typing import TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from halfstep.config.conformer import SubsamplingConfig
+from halfstep.kernels.layout import Layout, PackedLayout, round_size
+from halfstep.kernels.linear import linear
+from halfstep.nn.weights import Linear, Weighted, module_list
+
+Size = TypeVar("Size", int, NDArray[np.int64])
+
+
+class Halving(nn.Module):
+    """A 3×3 convolution with a stride of 2. A separable one is depthwise and then pointwise."""
+
+    def __init__(self, inputs: int, outputs: int, separable: bool, causal: bool) -> None:
+        super().__init__()
+        self.conv = Weighted((outputs, 1 if separable else inputs, 3, 3), bias=True, init="torch")
+        self.pointwise = Weighted((outputs, outputs, 1, 1), bias=True, init="torch") if separable else None
+        self.causal = causal
+
+    def forward(self, x: Tensor) -> Tensor:
+        """[time, frequency, channels], before the activation."""
+        image = (F.pad(x, (0, 0, 2, 1, 2, 1)) if self.causal else x)[None].permute(0, 3, 1, 2)
+        weight = self.conv.weight.to(x.dtype, memory_format=torch.channels_last)
+        assert self.conv.bias is not None
+        bias, groups = self.conv.bias.to(x.dtype), x.shape[2] // weight.shape[1]
+        x = F.conv2d(image, weight, bias, 2, 0 if self.causal else 1, groups=groups)[0].permute(1, 2, 0)
+        if self.pointwise is None:
+            return x
+        return linear(x.flatten(0, 1), self.pointwise.weight.flatten(1), self.pointwise.bias).view_as(x)
+
+    def flops(self, outputs: int) -> int:
+        return self.conv.flops(outputs) + (self.pointwise.flops(outputs) if self.pointwise else 0)
+
+
+class Subsampling(nn.Module):
+    """The first convolution and the projection stay in fp32: the one meets unrounded features, and
+    the other adds up thousands of terms into values that are scaled up further.
+    """
+
+    def __init__(self, config: SubsamplingConfig, features: int, width: int) -> None:
+        super().__init__()
+        self.config, channels = config, config.channels or width
+        self.stages = module_list(
+            Halving(channels if number else 1, channels, config.separable and number > 0, config.causal)
+            for number in range(config.factor.bit_length() - 1)
+        )
+        self.bands = self.sizes(features)
+        self.project = Linear(self.bands[-1] * (channels if self.stages else 1), width)
+
+    def sizes(self, size: Size) -> list[Size]:
+        """Along either axis: of the input, then after each stage."""
+        return list(
+            accumulate(self.stages, lambda size, _: (size + 1 + self.config.causal) // 2, initial=size)
+        )
+
+    def forward(self, x: Tensor, layout: Layout, dtype: torch.dtype) -> tuple[Tensor, Layout]:
+        """[frames, features] -> [frames / factor, width]."""
+        is_packed, exact = isinstance(layout, PackedLayout), x.dtype
+        if isinstance(layout, PackedLayout):
+            x, gaps, kept, layout = self._spaced(x, layout)
+        x = x[:, :, None]
+        for number, stage in enumerate(self.stages):
+            x = stage(x)
+            if is_packed:
+                # The next stage must find zeros between utterances. ReLU passes no gradient to them.
+                x.detach().index_fill_(0, gaps[number], 0)
+            x = x.to(dtype).relu_()
+        x = x.index_select(0, kept) if is_packed else x
+        # The weight has channels before frequencies, and is smaller than `x`.
+        weight = self.project.weight.unflatten(1, (-1, self.bands[-1])).mT.flatten(1)
+        return linear(x.flatten(1).to(exact), weight, self.project.bias), layout
+
+    def _spaced(self, x: Tensor, layout: PackedLayout) -> tuple[Tensor, list[Tensor], Tensor, PackedLayout]:
+        """One sequence with gaps, the rows of the gaps after each stage, and the output's rows and layout."""
+        levels = [PackedLayout(lengths, layout.device) for lengths in self.sizes(layout.lengths)]
+        spans = levels[-1].lengths + 1
+        starts, total = np.cumsum(spans) - spans, round_size(int(spans.sum())) * self.config.factor
+        gaps = []
+        for number, (level, size) in enumerate(zip(levels[1:], self.sizes(total)[1:], strict=True), start=1):
+            real = level.host_rows(starts * (self.config.factor >> number))
+            gaps.append(layout.on_device(np.setdiff1d(np.arange(size), real, assume_unique=True)))
+        spaced = x.new_zeros(total, x.shape[1]).index_copy_(0, layout.rows(starts * self.config.factor), x)
+        return spaced, gaps, levels[-1].rows(starts), levels[-1]
+
+    def flops(self, layout: PackedLayout) -> int:
+        frames = [int(lengths.sum()) for lengths in self.sizes(layout.lengths)]
+        stages = zip(self.stages, frames[1:], self.bands[1:], strict=True)
+        return sum(stage.flops(count * bands) for stage, count, bands in stages) + self.project.flops(
+            frames[-1]
+        )
