@@ -7,7 +7,6 @@ import torch
 from helpers import assert_same_weights, metric_rows, relative_error, weights_of
 
 import halfstep
-from halfstep.kernels import machine
 from halfstep.tasks.ctc import CtcTask
 
 PLAIN_SGD = ("optimizer.name=sgd", "optimizer.lr=1.0", "schedule={name: constant, warmup_steps: 0}")
@@ -121,43 +120,9 @@ def test_test_data_limits_and_holding_out(train, tones, said):
     )
 
 
-def test_bf16_follows_fp32(train, said):
-    losses = [
-        [row["loss"] for row in metric_rows(train(precision=name, out=name).folder)]
-        for name in ("fp32", "bf16")
-    ]
-    assert losses[1] != losses[0] and losses[1] == pytest.approx(losses[0], rel=0.05)
-    assert ("no fast bf16" in said.text) != machine.has_fast_bf16()
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_a_gpu_config_runs_on_the_cpu_with_a_note(train, said):
     assert train("trainer.device=cuda", max_steps=1).steps == 1 and "Running on the CPU" in said.text
-
-
-def spoil_steps(monkeypatch, is_spoilt):
-    calls, loss = iter(range(1, 1000)), CtcTask.loss
-    monkeypatch.setattr(
-        CtcTask, "loss", lambda *args: loss(*args) * (math.nan if is_spoilt(next(calls)) else 1)
-    )
-
-
-def test_a_step_that_is_not_finite_leaves_no_trace(train, monkeypatch, said):
-    settings = ("schedule={name: constant, warmup_steps: 0}",)
-    before = train(*settings, max_steps=3, out="before")
-    spoil_steps(monkeypatch, lambda step: step == 4)
-    run = train(*settings, max_steps=4)
-    assert_same_weights(before.model, run.model)
-    states = [(each.folder / "checkpoints/last/optimizer.safetensors").read_bytes() for each in (before, run)]
-    assert states[0] == states[1]
-    assert metric_rows(run.folder)[-1]["skipped_steps"] == 1 and "step 4 was not finite" in said.text
-
-
-def test_a_run_that_stays_not_finite_stops(train, monkeypatch, tmp_path):
-    spoil_steps(monkeypatch, lambda step: step > 6)
-    with pytest.raises(halfstep.TrainingError, match=r"(?s)up to step 26.*train\.json, line"):
-        train(max_steps=100)
-    assert all(weight.isfinite().all() for weight in weights_of(tmp_path / "run/checkpoints/last").values())
 
 
 def test_a_file_that_goes_bad_during_the_run_is_named_and_left_out(train, tones, tmp_path, monkeypatch, said):

@@ -1,5 +1,6 @@
 """Choosing the device, and the type that the model computes in."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -81,11 +82,13 @@ class LossScale:
     def for_precision(cls, precision: Precision) -> "LossScale":
         return cls(2.0**12, is_dynamic=True) if precision.name == "fp16" else cls()
 
-    def update(self, was_finite: bool) -> None:
-        if not self.is_dynamic:
-            return
-        self.good_steps = self.good_steps + 1 if was_finite else 0
-        if not was_finite:
-            self.value /= 2
-        elif self.good_steps % 1000 == 0:
+    def candidates(self) -> Iterator[float]:
+        """The scales to try for a step, until its gradients are finite."""
+        yield (value := self.value)
+        while self.is_dynamic and value > 2.0**-4:
+            yield (value := value / 2)
+
+    def after_good_step(self, value: float) -> None:
+        self.value, self.good_steps = value, self.good_steps + 1 if value == self.value else 1
+        if self.is_dynamic and self.good_steps % 1000 == 0:
             self.value *= 2

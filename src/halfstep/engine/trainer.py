@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from halfstep.config.training import TrainingConfig
 from halfstep.data.prefetch import prefetched
 from halfstep.engine.optimizers import build_optimizer
+from halfstep.engine.overflow import first_overflow
 from halfstep.engine.precision import LossScale, Precision
 from halfstep.nn.norms import BatchNorm, take_statistics, update_running_statistics
 from halfstep.tasks.task import Batch, Feed, Metrics, Task
@@ -21,7 +23,18 @@ from halfstep.tasks.task import Batch, Feed, Metrics, Task
 class StepResult:
     loss: float
     grad_norm: float
-    was_applied: bool
+    is_forward_finite: bool
+
+    @classmethod
+    def read(cls, loss: Tensor | float, grad_norm: Tensor, statistics: Tensor) -> "StepResult":
+        """The step's one read from the device."""
+        values = [torch.as_tensor(loss).to(grad_norm), grad_norm, statistics.sum().to(grad_norm)]
+        loss_value, norm_value, statistics_sum = torch.stack(values).tolist()
+        return cls(loss_value, norm_value, math.isfinite(loss_value + statistics_sum))
+
+    @property
+    def is_finite(self) -> bool:
+        return self.is_forward_finite and math.isfinite(self.grad_norm)
 
 
 class Trainer(Generic[Batch]):
@@ -40,39 +53,52 @@ class Trainer(Generic[Batch]):
     def step(self, micro_batches: Sequence[Batch], lr: float) -> StepResult:
         """A step that is not finite leaves no trace in the weights, the optimizer or the statistics."""
         count = sum(micro.count for micro in micro_batches)
-        loss = sum(self._forward_backward(micro, divide_by=count) for micro in micro_batches if micro.count)
-        grad_norm = self._unscale_and_clip()
-        statistics = take_statistics(self.norms)
-        checks = [
-            torch.as_tensor(loss).to(grad_norm),
-            grad_norm,
-            torch.nn.utils.get_total_norm(statistics, math.inf).to(grad_norm),
-        ]
-        values = torch.stack(checks).tolist()  # the step's one read from the device
-        is_finite = count > 0 and all(map(math.isfinite, values))
-        if is_finite:
+        # An fp16 gradient that overflows is computed again at a lower scale, so that no step is lost to it.
+        for scale in self.loss_scale.candidates():
+            self.optimizer.zero_grad()
+            loss = sum(self._forward_backward(micro, count, scale) for micro in micro_batches if micro.count)
+            grad_norm = self._unscale_and_clip(scale)
+            statistics = take_statistics(self.norms)
+            result = StepResult.read(loss if count else math.nan, grad_norm, statistics)
+            if result.is_finite or not result.is_forward_finite:
+                break
+        if result.is_finite:
             for group in self.optimizer.param_groups:
                 group["lr"] = lr
             self.optimizer.step()
             update_running_statistics(self.norms, statistics)
-        self.optimizer.zero_grad()
-        self.loss_scale.update(is_finite)
-        return StepResult(values[0], values[1], is_finite)
+            self.loss_scale.after_good_step(scale)
+        return result
 
-    def _forward_backward(self, micro: Batch, divide_by: float) -> Tensor:
+    def _loss(self, micro: Batch, divide_by: float) -> Tensor:
         torch.manual_seed(micro.seed)
-        loss = self.task.loss(micro, self.precision.dtype) / divide_by
-        (loss * self.loss_scale.value).backward()
+        return self.task.loss(micro, self.precision.dtype) / divide_by
+
+    def _forward_backward(self, micro: Batch, divide_by: float, scale: float) -> Tensor:
+        loss = self._loss(micro, divide_by)
+        (loss * scale).backward()
         return loss.detach()
 
-    def _unscale_and_clip(self) -> Tensor:
+    def locate_overflow(self, micro_batches: Sequence[Batch]) -> tuple[str, Batch]:
+        """Repeats a failed step to find where it first overflows, and in which micro-batch."""
+        count = sum(micro.count for micro in micro_batches)
+        for micro in micro_batches:
+            if micro.count and (place := first_overflow(self.model, partial(self._loss, micro, count))):
+                return place, micro
+        return "the norm of the gradient", micro_batches[-1]
+
+    def has_finite_state(self) -> bool:
+        tensors = [*self.model.state_dict().values(), *self.optimizer_tensors().values()]
+        return bool(torch.stack([tensor.sum().isfinite().cpu() for tensor in tensors]).all())
+
+    def _unscale_and_clip(self, scale: float) -> Tensor:
         """Returns the gradient's norm before clipping."""
         grads = []
         for weight in self.weights.values():
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
             grads.append(weight.grad)
-        if self.loss_scale.value != 1:
-            torch._foreach_div_(grads, self.loss_scale.value)
+        if scale != 1:
+            torch._foreach_div_(grads, scale)
         norm = torch.nn.utils.get_total_norm(grads)
         if self.config.clip_norm:
             torch.nn.utils.clip_grads_with_norm_(self.weights.values(), self.config.clip_norm, norm)

@@ -78,8 +78,10 @@ class ConformerLayer(nn.Module):
         """Each norm first adds the part before it to the stream. The parts compute in `dtype`."""
         rate = self.rate if self.training else 0.0
         stream, x = self.first_norm(stream, None, dtype)
-        stream, x = self.attention_norm(stream, self.first_half(x, layout, rate), dtype)
-        attended = self.attention.out.product(self.attention(x, layout, relative))
+        # Queries and keys grow as a Conformer trains, until their products are beyond fp16.
+        wide = stream.dtype if dtype == torch.float16 else dtype
+        stream, x = self.attention_norm(stream, self.first_half(x, layout, rate), wide)
+        attended = self.attention.out.product(self.attention(x, layout, relative).to(dtype))
         stream, x = self.conv_norm(stream, Branch(attended, self.attention.out.bias, 1.0, rate), dtype)
         stream, x = self.second_norm(stream, self.conv(x, layout, rate), dtype)
         return self.out_norm(stream, self.second_half(x, layout, rate), stream.dtype)[1]

@@ -66,30 +66,36 @@ class LayerNorm(nn.Module):
         return add_and_norm(stream.to(self.weight.dtype), branch, self.weight, self.bias, self.eps, dtype)
 
 
-def take_statistics(norms: Sequence[BatchNorm]) -> list[Tensor]:
-    """What each norm saw since the last call, as sums that add up over micro-batches and devices.
+def take_statistics(norms: Sequence[BatchNorm]) -> Tensor:
+    """What the norms saw since the last call, as sums that add up over micro-batches and devices.
 
-    Each is [3, channels]: frames, frames × mean, and frames × unbiased variance.
+    [3, channels of all norms]: frames, frames × mean, and frames × unbiased variance.
     """
-    totals = []
+    if not norms:
+        return torch.zeros(3, 0)
+    sizes = [len(norm.running_mean) for norm in norms]
+    totals = norms[0].running_mean.new_zeros(3, sum(sizes))
+    counts, means, variances = (row.split(sizes) for row in totals)
+    for turn in range(max(len(norm.seen) for norm in norms)):
+        places = [place for place, norm in enumerate(norms) if turn < len(norm.seen)]
+        frames, seen_means, seen_variances = zip(*(norms[place].seen[turn] for place in places), strict=True)
+        unbiased = [count**2 / max(count - 1, 1) for count in frames]
+        torch._foreach_add_([counts[place] for place in places], frames)
+        torch._foreach_add_([means[place] for place in places], torch._foreach_mul(seen_means, frames))
+        torch._foreach_add_(
+            [variances[place] for place in places], torch._foreach_mul(seen_variances, unbiased)
+        )
     for norm in norms:
-        total = norm.running_mean.new_zeros(3, len(norm.running_mean))
-        for frames, mean, variance in norm.seen:
-            total[0] += frames
-            total[1].add_(mean, alpha=frames)
-            total[2].add_(variance, alpha=frames**2 / max(frames - 1, 1))
         norm.seen.clear()
-        totals.append(total)
     return totals
 
 
-def update_running_statistics(norms: Sequence[BatchNorm], totals: Sequence[Tensor]) -> None:
+def update_running_statistics(norms: Sequence[BatchNorm], totals: Tensor) -> None:
     """One update for the whole step. A norm that saw nothing keeps its values."""
     if not norms:
         return
-    joined = torch.cat(list(totals), dim=1)
-    sizes = [total.shape[1] for total in totals]
-    means, variances = joined[1:] / joined[0].clamp_min(1)
-    weights = (MOMENTUM * joined[0].clamp_max(1)).split(sizes)
+    sizes = [len(norm.running_mean) for norm in norms]
+    means, variances = totals[1:] / totals[0].clamp_min(1)
+    weights = (MOMENTUM * totals[0].clamp_max(1)).split(sizes)
     torch._foreach_lerp_([norm.running_mean for norm in norms], means.split(sizes), weights)
     torch._foreach_lerp_([norm.running_var for norm in norms], variances.split(sizes), weights)
