@@ -27,7 +27,9 @@ class Result:
     speed: float
     """Seconds of real audio in a second."""
     peak_bytes: int
-    peak_share: str
+    flops_per_second: float
+    matmul_peak: float
+    """Both are 0 for NeMo."""
 
 
 def mixed_batches(clips: list[Utterance], size: int, steps: int) -> Batches:
@@ -62,11 +64,10 @@ def measure(
                 sys.exit(f"{script} failed:\n{done.stderr[-4000:]}")
             found = json.loads(done.stdout.splitlines()[-1])
             assert len(found["step_seconds"]) == len(batches) - 1
-            seconds, share = sum(found["step_seconds"]), ""
-            if peak := found.get("matmul_peak"):
-                share = f"{found['flops'] / seconds / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
+            seconds = sum(found["step_seconds"])
             audio = sum(clip.duration for batch in batches[1:] for clip in batch)
-            results.append(Result(precision, audio / seconds, found["peak_bytes"], share))
+            flops, peak = found.get("flops", 0), found.get("matmul_peak", 0)
+            results.append(Result(precision, audio / seconds, found["peak_bytes"], flops / seconds, peak))
     return max(results, key=lambda result: result.speed)
 
 
@@ -97,7 +98,12 @@ def main() -> None:
     for name, result in results.items():
         ratios = (f"{result.speed / results[peer].speed:.1f}" for peer in ("NeMo", "NeMo, sorted by length"))
         cells = [name, result.precision, f"{result.speed:.1f}", *ratios, f"{result.peak_bytes / 1e9:.2f} GB"]
-        print(f"| {' | '.join([*cells, result.peak_share])} |")
+        # Both of halfstep's processes measure the peak, and the higher one is nearer the truth.
+        peak = max(other.matmul_peak for other in results.values() if other.precision == result.precision)
+        share = (
+            f"{result.flops_per_second / peak:.0%} of {peak / 1e9:.0f} GFLOP/s" if result.matmul_peak else ""
+        )
+        print(f"| {' | '.join([*cells, share])} |")
 
 
 if __name__ == "__main__":
