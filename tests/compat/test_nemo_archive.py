@@ -6,10 +6,9 @@ import torch
 import yaml
 
 from halfstep.compat import nemo_archive
-from halfstep.compat.nemo_archive import read_nemo
-from halfstep.compat.nemo_weights import weight_names
+from halfstep.compat.nemo_import import read_nemo
+from halfstep.compat.nemo_weights import export_weights
 from halfstep.errors import UserError
-from halfstep.models.ctc import CtcNetwork
 
 CONFIG = {
     "nemo_version": "2.5.0rc0",
@@ -57,12 +56,12 @@ def pack(tmp_path):
 
 @pytest.mark.parametrize(("mode", "folder"), [("w", "./"), ("w:gz", "tmp/x/"), ("w", "../")])
 def test_any_packing_is_read_and_nothing_is_extracted(pack, tmp_path, mode, folder):
-    model = read_nemo(pack(mode=mode, folder=folder))
+    network, vocabulary = read_nemo(pack(mode=mode, folder=folder))
     state = nemo_state()
-    assert (model.labels, model.tokenizer) == (["a", "b"], None)
-    assert model.weights["head.weight"].equal(state["decoder.decoder_layers.0.weight"][:, :, 0])
-    assert model.weights["encoder.blocks.0.layers.1.conv.weight"].equal(
-        state["encoder.encoder.0.mconv.5.conv.weight"]
+    assert vocabulary.symbols == ["a", "b"]
+    assert network.head.weight.equal(state["decoder.decoder_layers.0.weight"][:, :, 0])
+    assert (
+        network.encoder.blocks[0].layers[1].conv.weight.equal(state["encoder.encoder.0.mconv.5.conv.weight"])
     )
     assert [path.name for path in tmp_path.iterdir()] == ["model.nemo"]
 
@@ -78,8 +77,8 @@ def test_any_packing_is_read_and_nothing_is_extracted(pack, tmp_path, mode, fold
     ],
 )
 def test_the_version_decides_the_edges(pack, said, version, edges):
-    assert read_nemo(pack(CONFIG | {"nemo_version": version})).config.features.edges == edges
-    assert ("up to NeMo 2.4" in said.text) == (edges == "reflect")
+    assert read_nemo(pack(CONFIG | {"nemo_version": version}))[0].config.features.edges == edges
+    assert f"{'old' if edges == 'reflect' else 'new'}-style features" in said.text
 
 
 def test_training_settings_never_stop_a_model_from_loading(pack, said):
@@ -108,7 +107,7 @@ def test_an_early_model_keeps_the_window_of_its_fourier_basis(pack):
         "encoder": {"cls": "ConvASREncoder", "params": CONFIG["encoder"] | {"conv_mask": False}},
         "decoder": {"cls": "ConvASRDecoder", "params": CONFIG["decoder"]},
     }
-    torch.testing.assert_close(read_nemo(pack(config, state)).weights["features.window"], window)
+    torch.testing.assert_close(read_nemo(pack(config, state))[0].features.window, window)
 
 
 def test_weights_that_do_not_fit_are_all_named(pack):
@@ -131,8 +130,8 @@ def test_weights_that_do_not_fit_are_all_named(pack):
     ("changes", "message"),
     [
         (
-            {"config": CONFIG | {"preprocessor": {"exact_pad": True}}},
-            "preprocessor.exact_pad: halfstep does not",
+            {"config": CONFIG | {"preprocessor": {"stft_exact_pad": True}}},
+            "preprocessor.stft_exact_pad: halfstep does not",
         ),
         ({"config": CONFIG | {"joint": {"a": 1}}}, "describes a transducer"),
         ({"config": CONFIG | {"decoder": {}}}, "neither labels nor a tokenizer"),
@@ -161,14 +160,13 @@ def test_the_size_limit(pack, monkeypatch):
         read_nemo(pack(mode="w:gz", zeros=bytes(1 << 17)))
 
 
-@pytest.mark.parametrize("name", ["quartznet", "quartznet_old", "jasper_dr", "citrinet_bpe"])
-def test_real_models_fill_the_network_and_map_back(shared, name):
+@pytest.mark.parametrize(
+    "name", ["quartznet_old", "jasper_dr", "citrinet_bpe", "conformer_old", "fastconformer_bpe"]
+)
+def test_the_weights_of_real_models_map_back(shared, name):
     path = shared / "nemo/models" / name / "model.nemo"
-    model = read_nemo(path)
-    CtcNetwork(model.config, len(model.weights["head.bias"]) - 1).load_state_dict(model.weights)
-    assert (model.tokenizer is None) == (model.labels is not None) == (name != "citrinet_bpe")
     with tarfile.open(path) as tar:
         state = torch.load(tar.extractfile("./model_weights.ckpt"), weights_only=True)
-    ours = {theirs: ours for ours, theirs in weight_names(model.config).items()}
-    assert set(ours) == {key for key in state if not key.endswith("num_batches_tracked")}
-    assert all(model.weights[ours[key]].flatten().equal(state[key].flatten()) for key in ours)
+    back = export_weights(read_nemo(path)[0])
+    assert back.keys() == state.keys()
+    assert all(back[key].equal(state[key]) for key in state if not key.endswith("num_batches_tracked"))

@@ -9,7 +9,17 @@ import halfstep
 from halfstep.kernels import native
 from halfstep.nn.features import MelFeatures
 
-MODELS = ["quartznet", "quartznet_old", "jasper_dr", "citrinet_bpe"]
+MODELS = [
+    "quartznet",
+    "quartznet_old",
+    "jasper_dr",
+    "citrinet_bpe",
+    "conformer_char",
+    "conformer_bpe",
+    "conformer_old",
+    "fastconformer_bpe",
+    "hybrid_tdt_ctc",
+]
 
 
 @pytest.mark.parametrize("kernels", [native.in_use(), native.PLAIN])

@@ -3,16 +3,16 @@
 import os
 from pathlib import Path
 
-from halfstep.compat.nemo_archive import read_nemo
+from halfstep.compat.nemo_import import read_nemo
 from halfstep.config.training import DeviceName, PrecisionName
 from halfstep.config.validation import one_of
-from halfstep.data.vocabulary import CharacterVocabulary, SentencePieceVocabulary, Vocabulary
+from halfstep.data.vocabulary import Vocabulary
 from halfstep.engine.precision import choose_device, choose_precision
 from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import UserError
 from halfstep.messages import note
 from halfstep.models.ctc import CtcNetwork
-from halfstep.tasks.folder import CONFIG, WEIGHTS, fill
+from halfstep.tasks.folder import CONFIG, WEIGHTS
 from halfstep.tasks.recognizer import Recognizer, read_recognizer
 
 _KINDS = "a run folder, a model folder or a .nemo file"
@@ -33,7 +33,7 @@ def read_model(path: Path) -> tuple[CtcNetwork, Vocabulary]:
         raise UserError(f"the model {path} does not exist. Give {_KINDS}.")
     if path.name in (CONFIG, WEIGHTS):
         return read_recognizer(path.parent)
-    return read_recognizer(_model_folder(path)) if path.is_dir() else _read_nemo(path)
+    return read_recognizer(_model_folder(path)) if path.is_dir() else read_nemo(path)
 
 
 def _model_folder(path: Path) -> Path:
@@ -46,13 +46,3 @@ def _model_folder(path: Path) -> Path:
         return run.checkpoints.path(progress.step)
     inside = [*sorted(path.glob("*.nemo")), *(found.parent for found in sorted(path.glob("*/config.yaml")))]
     raise UserError(f"{path} holds no model. Give {_KINDS}" + (f", such as {inside[-1]}." if inside else "."))
-
-
-def _read_nemo(path: Path) -> tuple[CtcNetwork, Vocabulary]:
-    nemo = read_nemo(path)
-    vocabulary = (
-        SentencePieceVocabulary(nemo.tokenizer) if nemo.tokenizer else CharacterVocabulary(nemo.labels or [])
-    )
-    network = CtcNetwork(nemo.config, len(vocabulary.symbols))
-    fill(network, {**network.features.state_dict(prefix="features."), **nemo.weights}, path)
-    return network, vocabulary

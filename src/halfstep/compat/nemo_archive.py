@@ -1,25 +1,18 @@
 """Reading a .nemo file: a tar archive of a config, weights and perhaps a tokenizer."""
 
 import io
-import re
 import tarfile
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-import sentencepiece
 import torch
 from torch import Tensor
 
-from halfstep import messages
-from halfstep.compat.nemo_kinds import refuse_other_kinds
-from halfstep.compat.nemo_model import translate_model
-from halfstep.compat.nemo_translation import OFF, Block, Translation
-from halfstep.compat.nemo_vocabulary import check_tokenizer_type
-from halfstep.compat.nemo_weights import import_weights
 from halfstep.config import reading
-from halfstep.config.ctc import CtcModelConfig
-from halfstep.config.interpolation import interpolate
+from halfstep.config.document import Document
 from halfstep.errors import UserError
 
 CONFIG = "model_config.yaml"
@@ -29,24 +22,36 @@ MAX_UNPACKED_BYTES = 16 << 30
 MAX_TOKENIZER_BYTES = 64 << 20
 MAX_COMPRESSION = 100
 """How many times its own size an archive may unpack to. Weights hardly compress at all."""
-LAST_REFLECTING_VERSION = (2, 4)
+TOKENIZER_SUFFIXES = (".model", "vocab.txt")
 
 
 @dataclass(frozen=True)
-class NemoModel:
-    config: CtcModelConfig
-    labels: list[str] | None
-    """The characters, if there is no tokenizer."""
-    tokenizer: bytes | None
-    """The SentencePiece model."""
-    weights: dict[str, Tensor]
-    """Under halfstep's names."""
+class SavedModel:
+    """What NeMo saved, still in NeMo's terms."""
+
+    path: Path
+    config: Document
+    files: dict[str, bytes]
+    """The tokenizer's, by name."""
+    read_weights: Callable[[], dict[str, Tensor]]
+    """Called only once the config is known to be usable, since it can take long."""
 
 
-def read_nemo(path: Path) -> NemoModel:
+@contextmanager
+def open_archive(path: Path) -> Iterator[SavedModel]:
     try:
         with tarfile.open(path) as tar:
-            return _read_model(_Archive(path, tar))
+            archive = _Archive(path, tar)
+            yield SavedModel(
+                path,
+                reading.parse_yaml(archive.read(CONFIG, reading.MAX_BYTES), f"{path} ({CONFIG})"),
+                {
+                    name: archive.read(name, MAX_TOKENIZER_BYTES)
+                    for name in archive.members
+                    if name.endswith(TOKENIZER_SUFFIXES)
+                },
+                lambda: _state_dict(archive),
+            )
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise UserError(f"{path} cannot be read: {error.strerror}. Give the path of a .nemo file.") from None
     except (tarfile.TarError, EOFError, OSError, zlib.error):
@@ -54,6 +59,16 @@ def read_nemo(path: Path) -> NemoModel:
             f"{path} is not a .nemo file, or is damaged: it cannot be read as a tar archive. "
             "Download or copy it again (from a Git repository, with `git lfs pull`)."
         ) from None
+
+
+def named_tensors(saved: object) -> dict[str, Tensor] | None:
+    """The state dict that `saved` is or holds."""
+    state = saved.get("state_dict", saved) if isinstance(saved, dict) else None
+    if isinstance(state, dict) and all(
+        isinstance(name, str) and isinstance(value, Tensor) for name, value in state.items()
+    ):
+        return state
+    return None
 
 
 class _Archive:
@@ -82,77 +97,13 @@ class _Archive:
         return file.read()
 
 
-def _read_model(archive: _Archive) -> NemoModel:
-    document = reading.parse_yaml(archive.read(CONFIG, reading.MAX_BYTES), f"{archive.path} ({CONFIG})")
-    refuse_other_kinds(document)
-    interpolate(document)
-    translation = Translation(document)
-    # Not opened: what else is at this level concerns training, and needs no accounting for.
-    model = Block(translation, ("model",) if document.has("model.encoder") else ("",))
-    decoder = translate_model(model, for_training=False)
-    decoder.ignore("num_classes vocabulary", "the weights and the tokenizer give them")
-    tokenizer = model.child("tokenizer", strict=False)
-    check_tokenizer_type(tokenizer)
-    labels = None if tokenizer.exists else _labels(model, decoder)
-    version = model.get("nemo_version", str)
-    reflects = _is_old(version)
-    translation.put("model.features.edges", "reflect" if reflects else "zeros")
-    config = translation.finish(CtcModelConfig, "model")
-
-    pieces = _tokenizer(archive, tokenizer) if tokenizer.exists else None
-    symbols = _count_pieces(pieces, archive.path) if pieces is not None else len(labels or [])
-    weights = import_weights(_state_dict(archive), config, symbols, str(archive.path))
-    for text in translation.notes:
-        messages.note(text)
-    if reflects:
-        age = f"was saved by NeMo {version}" if version else "names no NeMo version"
-        messages.note(
-            f"{archive.path} {age}, so its features are computed as up to NeMo 2.4, "
-            "with each clip mirrored at its ends"
-        )
-    return NemoModel(config, labels, pieces, weights)
-
-
-def _is_old(version: str | None) -> bool:
-    numbers = re.search(r"(\d{1,4})\.(\d{1,4})", version or "")
-    return numbers is None or (int(numbers[1]), int(numbers[2])) <= LAST_REFLECTING_VERSION
-
-
-def _labels(model: Block, decoder: Block) -> list[str]:
-    for block, name in ((decoder, "vocabulary"), (model, "labels"), (model, "train_ds.labels")):
-        if block.peek(name) not in OFF:
-            return block.get(name, list[str], [])
-    decoder.refuse("vocabulary", "the model has neither labels nor a tokenizer. Save it again with them.")
-    return []
-
-
-def _tokenizer(archive: _Archive, tokenizer: Block) -> bytes:
-    """The config names the file as `nemo:NAME`; early releases give a stale path or none."""
-    name = re.split(r"[:/\\]", str(tokenizer.peek("model_path") or "tokenizer.model"))[-1]
-    models = [member for member in archive.members if member.endswith(".model")]
-    return archive.read(models[0] if len(models) == 1 else name, MAX_TOKENIZER_BYTES)
-
-
-def _count_pieces(tokenizer: bytes, path: Path) -> int:
-    processor = sentencepiece.SentencePieceProcessor()
-    try:
-        processor.LoadFromSerializedProto(tokenizer)
-    except RuntimeError:
-        raise UserError(f"{path}: its tokenizer is damaged. Download or copy the model again.") from None
-    return processor.get_piece_size()
-
-
 def _state_dict(archive: _Archive) -> dict[str, Tensor]:
     data = io.BytesIO(archive.read(WEIGHTS, MAX_UNPACKED_BYTES))
     try:
-        state = torch.load(data, map_location="cpu", weights_only=True)
+        state = named_tensors(torch.load(data, map_location="cpu", weights_only=True))
     except Exception:  # a damaged pickle can raise nearly anything
         state = None
-    if isinstance(state, dict):
-        state = state.get("state_dict", state)
-    if not isinstance(state, dict) or not all(
-        isinstance(name, str) and isinstance(value, Tensor) for name, value in state.items()
-    ):
+    if state is None:
         raise UserError(
             f"{archive.path}: {WEIGHTS} is damaged, or holds more than named tensors, which is not safe "
             "to load. Download the model again, or save it again with NeMo's save_to()."

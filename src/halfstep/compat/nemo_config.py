@@ -58,7 +58,7 @@ def translate(document: Document, flags: Mapping[str, Any]) -> tuple[CtcConfig, 
     is_flat = any(document.has(name) for name in _MODEL_SECTIONS)
     model = translation.open("model", "") if is_flat else root.child("model", strict=False)
 
-    decoder = nemo_model.translate_model(model)
+    decoder = nemo_model.translate_model(model, model)
     nemo_model.translate_masks(model)
     splits = nemo_data.translate_data(model)
     nemo_vocabulary.translate_vocabulary(root, model, decoder, splits)

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from halfstep.compat.nemo_translation import OFF, Block
+from halfstep.compat.nemo_translation import Block
 
 INITIALIZERS: dict[str | None, str] = {
     f"{family}_{shape}": f"{family}_{shape}"
@@ -22,7 +22,7 @@ _BLOCK_KEYS = {"dropout": "dropout", "groups": "groups", "repeat": "repeat", "st
 _Size = PositiveInt | Annotated[list[PositiveInt], Field(min_length=1, max_length=1)]
 
 
-def translate_jasper(encoder: Block) -> int:
+def translate_jasper(encoder: Block, inputs: int | None) -> int:
     def put(ours: str, value: object, name: str) -> None:
         encoder.put(f"model.encoder.{ours}", value, name)
 
@@ -35,7 +35,8 @@ def translate_jasper(encoder: Block) -> int:
     encoder.ignore("norm_groups", "normalization_mode is not group")
     encoder.ignore("conv_mask", "batches are packed, so there is no padding to mask")
     encoder.refuse_if_on({"quantize": "quantization-aware training"})
-    encoder.refuse_if_on({"frame_splicing": "frame splicing"}, off=(*OFF, 1))
+    copies = encoder.get("frame_splicing", PositiveInt, 1)  # by which NeMo multiplies feat_in
+    encoder.derived("feat_in", inputs and inputs // copies, "the preprocessor")
 
     blocks = encoder.items("jasper")
     put("blocks", [{} for _ in blocks], "jasper")

@@ -6,7 +6,6 @@ from halfstep.config.document import Document, Problem, join
 
 # Each kind, the keys that give it away, and a pattern for the names of its classes. The first match wins.
 _OTHER_KINDS = (
-    ("a hybrid transducer and CTC model", "aux_ctc", "HybridRNNT"),
     ("a transducer (RNN-T or TDT) model", "joint", "RNNT"),
     ("a punctuation and capitalization model", "punct_head capit_head", "Punctuation"),
     (
@@ -31,7 +30,20 @@ _CLASS_KEYS = ("target", "_target_", "decoder._target_", "decoder.cls")
 _OLD_SECTIONS = {"JasperDecoderForClassification": "Classification", "JasperDecoderForSpkrClass": "Speaker"}
 
 
+def is_hybrid(document: Document) -> bool:
+    """Whether a transducer has a CTC head too. Some keep `aux_ctc` from the config of one that had."""
+    place = "model" if document.has("model.encoder") else ""
+    target = str(document.get(join(place, "target")) or "Hybrid")
+    return bool(document.get(join(place, "aux_ctc"))) and "Hybrid" in target
+
+
 def refuse_other_kinds(document: Document) -> None:
+    if is_hybrid(document):
+        text = (
+            "this describes a hybrid transducer and CTC model, and halfstep trains no transducers. Use a CTC "
+            "config; with --init it can start from the encoder and the CTC head of a trained hybrid."
+        )
+        raise document.error([Problem("", text)])
     places = ("model", "")
     classes = [str(document.get(join(place, key), "")) for place in places for key in _CLASS_KEYS]
     classes += [hint for section, hint in _OLD_SECTIONS.items() if document.has(section)]
@@ -40,6 +52,7 @@ def refuse_other_kinds(document: Document) -> None:
         if has_key or re.search(pattern, " ".join(classes)):
             text = (
                 f"this describes {kind}, which halfstep does not support. "
-                "It works with CTC speech recognisers: Jasper, QuartzNet and Citrinet."
+                "It works with CTC speech recognisers: Jasper, QuartzNet, Citrinet, Conformer and "
+                "FastConformer, and the CTC head of a hybrid."
             )
             raise document.error([Problem("", text)])

@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from pydantic import PositiveFloat, PositiveInt
 
+from halfstep.compat.nemo_conformer import translate_conformer
 from halfstep.compat.nemo_jasper import INITIALIZERS, translate_jasper
-from halfstep.compat.nemo_translation import OFF, Block
+from halfstep.compat.nemo_translation import Block
+from halfstep.config.ctc import CtcModelConfig
 
 _FEATURES = "model.features"
 _FEATURE_KEYS = {
@@ -21,7 +23,7 @@ _NORMALIZATIONS = {"per_feature": "per_feature", "all_features": "all_features"}
 )
 _LOG_GUARDS = {"tiny": 2.0**-126, "eps": 2.0**-23}  # of float32
 _FEATURES_REFUSED = {
-    "exact_pad stft_exact_pad": "this padding of the STFT",
+    "stft_exact_pad": "this padding of the STFT",
     "use_torchaudio": "torchaudio's features",
     "use_grads": "gradients through the features",
 }
@@ -44,26 +46,23 @@ _MASK_KEYS = {"mask_value": "value"} | {
     )
 }
 
-# Each translates an encoder's section and returns the width of its output.
-_ENCODERS: dict[str, Callable[[Block], int]] = {
+# Each translates an encoder's section, given the width of its input, and returns that of its output.
+_ENCODERS: dict[str, Callable[[Block, int | None], int | None]] = {
     "ConvASREncoder": translate_jasper,
     "JasperEncoder": translate_jasper,
+    "ConformerEncoder": translate_conformer,
 }
 
 
-def translate_model(model: Block, *, for_training: bool = True) -> Block:
-    """Fill in `model.*`. Returns the decoder's section, whose vocabulary is left to the caller."""
+def translate_model(model: Block, head: Block) -> Block:
+    """Fill in `model.*`. Returns the decoder's section in `head`, whose vocabulary is left to the caller."""
+    inputs = None
     preprocessor = model.child("preprocessor AudioToMelSpectrogramPreprocessor AudioPreprocessing")
     if preprocessor.expect_class("AudioToMelSpectrogramPreprocessor", "AudioPreprocessing"):
-        _translate_features(preprocessor, model)
-        if for_training:
-            preprocessor.refuse_if_on({"nb_augmentation_prob": "narrow-band augmentation"})
-        else:
-            preprocessor.ignore("nb_augmentation_prob", "it applies to training only")
+        inputs = _translate_features(preprocessor, model)
+    width = _translate_encoder(model.child("encoder JasperEncoder"), inputs)
 
-    width = _translate_encoder(model.child("encoder JasperEncoder"), preprocessor)
-
-    decoder = model.child("decoder JasperDecoderForCTC")
+    decoder = head.child("decoder JasperDecoderForCTC")
     if decoder.expect_class("ConvASRDecoder", "JasperDecoderForCTC"):
         decoder.derived("feat_in", width, "the encoder")
         decoder.put(
@@ -72,14 +71,28 @@ def translate_model(model: Block, *, for_training: bool = True) -> Block:
         if not decoder.get("add_blank", bool, True):
             decoder.refuse("add_blank", "CTC needs a blank class. Set this to true.")
 
-    strategy = model.peek("decoding.strategy") or "greedy"
-    model.ignore("decoding", "decoding is always greedy")
+    strategy = head.peek("decoding.strategy") or "greedy"
+    head.ignore("decoding", "decoding is always greedy")
     if strategy not in ("greedy", "greedy_batch"):
         model.translation.notes.append(
             f"{model.document.name} asks for {strategy} decoding; halfstep decodes greedily, "
             "so transcripts may differ from NeMo's"
         )
     return decoder
+
+
+def padding_caveat(config: CtcModelConfig) -> str | None:
+    """Why NeMo's outputs can differ from halfstep's for a model, if they can."""
+    encoder = config.encoder
+    is_per_frame = (
+        encoder.norm == "batch" if encoder.kind == "jasper" else encoder.conv_norm in ("batch", "layer")
+    )
+    if is_per_frame:
+        return None
+    return (
+        "the model's norms average over time. NeMo counts padding in these averages and halfstep does not, "
+        "so their outputs can differ a little"
+    )
 
 
 def translate_masks(model: Block) -> None:
@@ -90,25 +103,25 @@ def translate_masks(model: Block) -> None:
         masks.ignore("use_vectorized_spec_augment use_numba_spec_augment", "halfstep has one implementation")
 
 
-def _translate_encoder(encoder: Block, preprocessor: Block) -> int | None:
-    name = encoder.class_name("ConvASREncoder")
+def _translate_encoder(encoder: Block, inputs: int | None) -> int | None:
+    name = encoder.class_name("ConformerEncoder" if encoder.peek("jasper") is None else "ConvASREncoder")
     if not encoder.exists:
         encoder.refuse_whole(
-            "this section is missing, as in a config for fine-tuning, and halfstep does not support "
-            "starting from a trained model. Add an encoder, or use a config that has one."
+            "this section is missing, as in a config for fine-tuning. Give --init MODEL, or add an encoder."
         )
     elif name not in _ENCODERS:
         encoder.refuse_whole(
-            f"halfstep does not support {name}. Use ConvASREncoder (Jasper, QuartzNet, Citrinet)."
+            f"halfstep does not support {name}. Use ConvASREncoder (Jasper, QuartzNet, Citrinet) or "
+            "ConformerEncoder."
         )
     else:
-        mels = encoder.translation.setting(f"{_FEATURES}.mels")
-        encoder.derived("feat_in", mels, preprocessor.spelling("features"))
-        return _ENCODERS[name](encoder)
+        return _ENCODERS[name](encoder, inputs)
     return None
 
 
-def _translate_features(block: Block, model: Block) -> None:
+def _translate_features(block: Block, model: Block) -> int:
+    """Returns their width."""
+
     def put(ours: str, value: object, names: str) -> None:
         block.put(f"{_FEATURES}.{ours}", value, names)
 
@@ -124,7 +137,10 @@ def _translate_features(block: Block, model: Block) -> None:
     put("hop_samples", _samples(block, "window_stride", rate, 0.01), "window_stride n_window_stride")
     put("fft_size", block.get("n_fft", int) or 1 << (window - 1).bit_length(), "n_fft")
     put("window", block.choose("window", _WINDOWS, "hann"), "window")
-    put("mels", block.get("features", PositiveInt, 64), "features")
+    put("mels", mels := block.get("features", PositiveInt, 64), "features")
+    # What NeMo calls splicing joins each frame with itself, not with its neighbours.
+    put("copies", copies := block.get("frame_splicing", PositiveInt, 1), "frame_splicing")
+    put("centered", not block.get("exact_pad", bool, False), "exact_pad")
     put("high_hz", block.get("highfreq", float) or None, "highfreq")
     put("equal_area_filters", block.choose("mel_norm", {"slaney": True, None: False}, "slaney"), "mel_norm")
     put("preemphasis", block.get("preemph", float | None, 0.97) or 0.0, "preemph")
@@ -137,9 +153,10 @@ def _translate_features(block: Block, model: Block) -> None:
     block.copy(_FEATURES, _FEATURE_KEYS)
 
     block.choose("feat_type", {"logfbank": None, "fbank": None})
-    block.refuse_if_on({"frame_splicing": "frame splicing"}, off=(*OFF, 1))
+    block.refuse_in_training({"nb_augmentation_prob": "narrow-band augmentation"})
     block.refuse_if_on(_FEATURES_REFUSED)
     block.ignore_all(_FEATURES_IGNORED)
+    return mels * copies
 
 
 def _samples(block: Block, name: str, rate: int, default_seconds: float) -> int:

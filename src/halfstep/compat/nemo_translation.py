@@ -44,6 +44,7 @@ class Translation:
     document: Document
     flags: Mapping[str, Any] = field(default_factory=dict)
     """Settings that win over the document's."""
+    for_training: bool = True
     settings: dict[str, Any] = field(default_factory=dict)
     spellings: dict[str, str] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)
@@ -276,6 +277,13 @@ class Block:
                     remedy = f"Remove the key, or add the override '~{self.spelling(name)}'."
                     self.refuse(name, f"halfstep does not support {feature}. {remedy}")
 
+    def refuse_in_training(self, features: Mapping[str, str], off: tuple[Any, ...] = OFF) -> None:
+        """As `refuse_if_on`, for what makes no difference to a trained model."""
+        if self.translation.for_training:
+            self.refuse_if_on(features, off)
+        else:
+            self.ignore(" ".join(features), "it applies to training only")
+
     def class_name(self, default: str = "") -> str:
         """The last part of the section's class path. It is only ever looked up, never imported."""
         self.ignore(
@@ -290,9 +298,9 @@ class Block:
         return name in supported
 
     def derived(self, names: str, actual: Any, source: str) -> None:
-        """A key that repeats what follows from `source`, which wins if the two disagree."""
+        """A key that repeats what follows from `source`, which wins if the two disagree. None is unknown."""
         value, key = self.take(names), self.spelling(names)
-        if value not in (actual, -1, *OFF):
+        if actual is not None and value not in (actual, -1, *OFF):
             self.overrule(names, f"it follows from {source}, which gives {actual}")
             if key in self.document.anchors and self.is_overridden(names):
                 self.ignore(names, ONLY_AN_ANCHOR)

@@ -2,6 +2,7 @@
 
 from halfstep.compat.nemo_translation import OFF, Block
 
+TOKENIZER_CHANGES = {"special_tokens custom_tokenizer": "changes to a tokenizer"}
 _Place = tuple[Block, str]
 
 
@@ -22,19 +23,19 @@ def translate_vocabulary(root: Block, model: Block, decoder: Block, splits: dict
         )
 
 
-def check_tokenizer_type(tokenizer: Block) -> None:
+def _check_tokenizer_type(tokenizer: Block) -> None:
     """NeMo calls every SentencePiece model `bpe`."""
     kind = tokenizer.take("type")
     if kind not in OFF and str(kind).lower() != "bpe":
         tokenizer.refuse_whole(
-            f"halfstep does not support the type {kind}. Use a SentencePiece model (type bpe)."
+            f"halfstep does not support the type {kind} for a new vocabulary. Use SentencePiece (type bpe)."
         )
     else:
-        tokenizer.refuse_if_on({"special_tokens custom_tokenizer": "changes to a SentencePiece model"})
+        tokenizer.refuse_if_on(TOKENIZER_CHANGES)
 
 
 def _translate_tokenizer(tokenizer: Block) -> None:
-    check_tokenizer_type(tokenizer)
+    _check_tokenizer_type(tokenizer)
     tokenizer.ignore("vocab_path spe_tokenizer_vocab", "the SentencePiece model holds the vocabulary")
     tokenizer.ignore("hf_kwargs", "it applies to WordPiece tokenizers only")
     tokenizer.ignore("update_tokenizer", "the model is new, so it has no tokenizer to keep")

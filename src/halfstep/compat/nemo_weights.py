@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from halfstep.config.ctc import CtcModelConfig
+from halfstep.config.conformer import ConformerConfig
 from halfstep.config.features import FeatureConfig
 from halfstep.config.jasper import JasperBlockConfig, JasperConfig
 from halfstep.errors import UserError
@@ -13,51 +13,97 @@ from halfstep.messages import listed
 from halfstep.models.ctc import CtcNetwork
 
 _FEATURIZER = "preprocessor.featurizer"
-_FIXED_NAMES = {
-    "features.window": f"{_FEATURIZER}.window",
-    "features.filters": f"{_FEATURIZER}.fb",
-    "head.weight": "decoder.decoder_layers.0.weight",
-    "head.bias": "decoder.decoder_layers.0.bias",
+_FIXED_NAMES = [
+    ("features.window", f"{_FEATURIZER}.window"),
+    ("features.filters", f"{_FEATURIZER}.fb"),
+    ("head.weight", "decoder.decoder_layers.0.weight"),
+    ("head.bias", "decoder.decoder_layers.0.bias"),
+]
+_CONFORMER_LAYER = {
+    "first_norm": "norm_feed_forward1",
+    "first_half.expand": "feed_forward1.linear1",
+    "first_half.out": "feed_forward1.linear2",
+    "attention_norm": "norm_self_att",
+    "attention.query": "self_attn.linear_q",
+    "attention.key": "self_attn.linear_k",
+    "attention.value": "self_attn.linear_v",
+    "attention.out": "self_attn.linear_out",
+    "attention.position": "self_attn.linear_pos",
+    "conv_norm": "norm_conv",
+    "conv.expand": "conv.pointwise_conv1",
+    "conv.depthwise": "conv.depthwise_conv",
+    "conv.norm": "conv.batch_norm",
+    "conv.out": "conv.pointwise_conv2",
+    "second_norm": "norm_feed_forward2",
+    "second_half.expand": "feed_forward2.linear1",
+    "second_half.out": "feed_forward2.linear2",
+    "out_norm": "norm_out",
 }
-EXTRA_AXES = {"features.filters": 0, "head.weight": 2}
-"""The weights to which NeMo gives one more axis, of size 1, and where."""
+_PARTS = ("weight", "bias", "running_mean", "running_var")
+_EXTRA_AXES = {"features.filters": 0, "head.weight": 2, ".conv.expand.weight": 2, ".conv.out.weight": 2}
+"""The endings of the weights to which NeMo gives one more axis, of size 1, and where."""
 
-_OPTIONAL = ("features.window", "features.filters")
-_NOT_NEEDED = (".num_batches_tracked", ".stft.forward_basis", ".stft.inverse_basis")
+_COMPUTED = ("features.window", "features.filters")
+_NOT_NEEDED = (
+    ".num_batches_tracked",
+    ".stft.forward_basis",
+    ".stft.inverse_basis",
+    ".pos_enc.pe",
+    ".seq_range",
+)
 
 
-def weight_names(config: CtcModelConfig) -> dict[str, str]:
-    """halfstep's name for each weight, and NeMo's. No two share a name, so it can be inverted."""
-    assert config.encoder.kind == "jasper"
-    return _FIXED_NAMES | dict(_jasper_names(config.encoder))
-
-
-def import_weights(
-    state: dict[str, Tensor], config: CtcModelConfig, symbols: int, origin: str
-) -> dict[str, Tensor]:
-    """NeMo's state dict under halfstep's names. Any weight that does not fit is an error."""
-    expected = CtcNetwork(config, symbols).state_dict()  # costs little: its weights are never written
+def import_weights(network: CtcNetwork, state: dict[str, Tensor], origin: str) -> None:
+    """Fill the network from NeMo's state dict. Any weight that does not fit is an error."""
+    targets, features = network.state_dict(), network.config.features
     left = {_unmasked(name): name for name in state if not name.endswith(_NOT_NEEDED)}
-    weights, faults = {}, []
-    for ours, theirs in weight_names(config).items():
-        found = left.pop(_unmasked(theirs), None)
-        shape = (expected[ours].unsqueeze(EXTRA_AXES[ours]) if ours in EXTRA_AXES else expected[ours]).shape
+    faults = []
+    for ours, theirs in _names(network):
+        found, target = left.pop(_unmasked(theirs), None), _in_nemo_shape(ours, targets[ours])
         if found is None:
-            faults += [] if ours in _OPTIONAL else [f"{theirs} is missing"]
-        elif state[found].shape != shape:
-            faults.append(f"{found} has the shape {list(state[found].shape)}, not {list(shape)}")
+            faults += [] if ours in _COMPUTED else [f"{theirs} is missing"]
+        elif state[found].shape != target.shape:
+            faults.append(f"{found} has the shape {list(state[found].shape)}, not {list(target.shape)}")
         else:
-            weights[ours] = state[found].float().reshape(expected[ours].shape)
+            target.copy_(state[found])
     faults += [f"{name} has no place in the model" for name in left.values()]
     if faults:
         raise UserError(
-            f"{origin}: the weights do not fit its config and its vocabulary of {symbols:,}. "
-            f"Save the model again with NeMo, without adapters or other added parts.{listed(faults)}"
+            f"{origin}: the weights do not fit its config and its vocabulary of "
+            f"{len(network.head.weight) - 1:,}. Save the model again with NeMo, without adapters or other "
+            f"added parts.{listed(faults)}"
         )
     basis = state.get(f"{_FEATURIZER}.stft.forward_basis")
-    if basis is not None and basis.shape[1:] == (1, config.features.fft_size):
-        weights["features.window"] = _window_of(basis, config.features)
-    return weights
+    if basis is not None and basis.shape[1:] == (1, features.fft_size):
+        network.features.window.copy_(_window_of(basis, features))
+
+
+def export_weights(network: CtcNetwork) -> dict[str, Tensor]:
+    """The state dict of the same model in NeMo."""
+    weights = network.state_dict()
+    state = {theirs: _in_nemo_shape(ours, weights[ours]).float() for ours, theirs in _names(network)}
+    norms = [name.removesuffix(".running_mean") for name in state if name.endswith(".running_mean")]
+    return state | {f"{norm}.num_batches_tracked": torch.tensor(0) for norm in norms}
+
+
+def without_transducer(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A hybrid's weights as those of a CTC model."""
+    return {
+        name.removeprefix("ctc_"): weight
+        for name, weight in state.items()
+        if not name.startswith(("decoder.", "joint."))
+    }
+
+
+def _names(network: CtcNetwork) -> list[tuple[str, str]]:
+    """halfstep's name for each weight, and NeMo's. NeMo lists a shared weight once for each use."""
+    encoder, present = network.config.encoder, network.state_dict().keys()
+    names = _jasper_names(encoder) if encoder.kind == "jasper" else _conformer_names(encoder)
+    return [(ours, theirs) for ours, theirs in (*_FIXED_NAMES, *names) if ours in present]
+
+
+def _in_nemo_shape(name: str, weight: Tensor) -> Tensor:
+    return next((weight.unsqueeze(axis) for end, axis in _EXTRA_AXES.items() if name.endswith(end)), weight)
 
 
 def _unmasked(name: str) -> str:
@@ -71,22 +117,38 @@ def _window_of(basis: Tensor, features: FeatureConfig) -> Tensor:
     That window is periodic, unlike the one computed from the config.
     """
     start = (features.fft_size - features.window_samples) // 2
-    return basis[0, 0, start : start + features.window_samples].to(torch.float32, copy=True)
+    return basis[0, 0, start : start + features.window_samples]
+
+
+def _conformer_names(encoder: ConformerConfig) -> Iterator[tuple[str, str]]:
+    """Of every weight that such an encoder can have."""
+    stages = encoder.subsampling.factor.bit_length() - 1
+    modules = {"subsampling.project": "pre_encode.out" if stages else "pre_encode", "project": "out_proj"}
+    position = 0
+    for stage in range(stages):
+        for convolution in ("conv", "pointwise") if encoder.subsampling.separable and stage else ("conv",):
+            modules[f"subsampling.stages.{stage}.{convolution}"] = f"pre_encode.conv.{position}"
+            position += 1
+        position += 1  # the activation
+    for index in range(encoder.layers):
+        layer, owner = f"layers.{index}", "layers.0" if encoder.tie_position_biases else f"layers.{index}"
+        modules |= {f"{layer}.{ours}": f"{layer}.{theirs}" for ours, theirs in _CONFORMER_LAYER.items()}
+        yield f"encoder.{owner}.attention.content_bias", f"encoder.{layer}.self_attn.pos_bias_u"
+        yield f"encoder.{owner}.attention.position_bias", f"encoder.{layer}.self_attn.pos_bias_v"
+    for ours, theirs in modules.items():
+        yield from ((f"encoder.{ours}.{part}", f"encoder.{theirs}.{part}") for part in _PARTS)
 
 
 def _jasper_names(encoder: JasperConfig) -> Iterator[tuple[str, str]]:
-    norm_parts = ["weight", "bias", *(["running_mean", "running_var"] if encoder.norm == "batch" else [])]
     dense_inputs = 0
     for index, block in enumerate(encoder.blocks):
         dense_inputs = dense_inputs + 1 if block.residual == "dense" else 0
         residuals = dense_inputs or int(block.residual == "input")
-        for ours, theirs in _block_names(block, residuals, norm_parts):
+        for ours, theirs in _block_names(block, residuals):
             yield f"encoder.blocks.{index}.{ours}", f"encoder.encoder.{index}.{theirs}"
 
 
-def _block_names(
-    block: JasperBlockConfig, residuals: int, norm_parts: list[str]
-) -> Iterator[tuple[str, str]]:
+def _block_names(block: JasperBlockConfig, residuals: int) -> Iterator[tuple[str, str]]:
     # NeMo numbers every module of a block in one list, those without weights too.
     position = 0
     for repeat in range(block.repeat):
@@ -95,11 +157,11 @@ def _block_names(
         for convolution in ("depthwise", "conv") if block.separable else ("conv",):
             yield f"layers.{repeat}.{convolution}.weight", f"mconv.{position}.conv.weight"
             position += 1
-        yield from ((f"layers.{repeat}.norm.{part}", f"mconv.{position}.{part}") for part in norm_parts)
+        yield from ((f"layers.{repeat}.norm.{part}", f"mconv.{position}.{part}") for part in _PARTS)
         position += 2 if block.groups > 1 else 1  # groups add a channel shuffle
     if block.squeeze_excite:
         yield "excite.squeeze.weight", f"mconv.{position}.fc.0.weight"
         yield "excite.expand.weight", f"mconv.{position}.fc.2.weight"
     for index in range(residuals):
         yield f"residuals.{index}.conv.weight", f"res.{index}.0.conv.weight"
-        yield from ((f"residuals.{index}.norm.{part}", f"res.{index}.1.{part}") for part in norm_parts)
+        yield from ((f"residuals.{index}.norm.{part}", f"res.{index}.1.{part}") for part in _PARTS)

@@ -44,7 +44,7 @@ class CtcModelConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.encoder.kind == "jasper":
-            self.encoder.check_widths(self.features.mels)
+            self.encoder.check_widths(self.features.width)
         return self
 
 

@@ -6,6 +6,10 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from halfstep.config.section import Probability, Section
 
+FeatureStyle = Literal["old", "new"]
+FEATURE_STYLES = {"old": "reflect", "new": "zeros"}
+"""The `edges` that each style stands for."""
+
 
 class FeatureConfig(Section):
     sample_rate: PositiveInt = 16000
@@ -31,6 +35,14 @@ class FeatureConfig(Section):
     """The deviation of the noise added to the samples, in training only."""
     edges: Literal["zeros", "reflect"] = "zeros"
     """`zeros`: a clip has samples // hop frames. `reflect`: it is mirrored at its ends and has one more."""
+    centered: bool = True
+    """Frame t is centred on sample t × hop. Otherwise it lies half a hop later, and there is one fewer."""
+    copies: PositiveInt = 1
+    """How many times the mels are repeated side by side."""
+
+    @property
+    def width(self) -> int:
+        return self.mels * self.copies
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -39,6 +51,8 @@ class FeatureConfig(Section):
                 f"the window ({self.window_samples} samples) is longer than the FFT ({self.fft_size}); "
                 "use a larger FFT"
             )
+        if not self.centered and self.hop_samples > self.fft_size:
+            raise ValueError("frames that are not centred must overlap; use a smaller hop")
         if self.low_hz >= (self.high_hz or self.sample_rate / 2):
             raise ValueError("the lowest mel frequency must be below the highest")
         return self

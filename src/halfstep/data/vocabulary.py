@@ -19,7 +19,7 @@ from halfstep.messages import counted, note
 
 TOKENIZER_FILE = "tokenizer.model"
 _WORD_START = "▁"
-_SPECIAL_SYMBOL = re.compile(r"<.*>|\[.*\]")
+_SPECIAL_SYMBOL = re.compile(r" ?(<.*>|\[.*\])")
 
 
 class Vocabulary(ABC):
@@ -93,18 +93,22 @@ class Vocabulary(ABC):
 
 
 class CharacterVocabulary(Vocabulary):
-    """A label may be several characters long; the longest that fits is used."""
+    """A label may be several characters long, and may begin with a space; the longest that fits is used."""
 
     def __init__(self, labels: Sequence[str]) -> None:
         super().__init__(list(labels), [label.encode() for label in labels])
         self._ids = {unicodedata.normalize("NFC", label): index for index, label in enumerate(labels)}
         long_labels = sorted((label for label in self._ids if len(label) > 1), key=len, reverse=True)
         self._unit = re.compile("|".join([*map(re.escape, long_labels), "."]))
+        self._marks_word_starts = any(label.startswith(" ") for label in long_labels)
+
+    def _units(self, text: str) -> list[str]:
+        return self._unit.findall(f" {text}" if text and self._marks_word_starts else text)
 
     def encode(self, text: str) -> list[int]:
-        units = self._unit.findall(self.normalize(text))
+        units = self._units(self.normalize(text))
         if not all(unit in self._ids for unit in units):
-            units = self._unit.findall(" ".join("".join(map(self._known_part, units)).split()))
+            units = self._units(" ".join("".join(map(self._known_part, units)).split()))
         return [self._ids[unit] for unit in units if unit in self._ids]
 
     def _known_part(self, unit: str) -> str:
@@ -114,7 +118,7 @@ class CharacterVocabulary(Vocabulary):
         return " " if parts_words else ""
 
     def unknown(self, text: str) -> Counter[str]:
-        return Counter(unit for unit in self._unit.findall(self.normalize(text)) if unit not in self._ids)
+        return Counter(unit for unit in self._units(self.normalize(text)) if unit not in self._ids)
 
     def save(self, folder: Path) -> dict[str, Any]:
         return {"kind": "characters", "labels": self.symbols}
@@ -158,7 +162,7 @@ def load_vocabulary(folder: Path, description: Mapping[str, Any]) -> Vocabulary:
         case {"kind": "characters", "labels": [*labels]} if all(isinstance(label, str) for label in labels):
             return CharacterVocabulary(labels)
         case {"kind": "sentencepiece"}:
-            return _read_tokenizer(folder / TOKENIZER_FILE, "Copy the model's whole folder again.")
+            return read_tokenizer(folder / TOKENIZER_FILE, "Copy the model's whole folder again.")
     raise UserError(f"{folder}: the model's vocabulary is damaged. Copy the model's whole folder again.")
 
 
@@ -167,9 +171,8 @@ def build_vocabulary(config: VocabularyConfig, texts: Iterable[str]) -> Vocabula
     if config.kind == "characters" and config.labels is not None:
         return CharacterVocabulary(config.labels)
     if config.kind == "sentencepiece" and config.path is not None:
-        path = Path(config.path).expanduser()
         remedy = "Name a SentencePiece model or its folder, or name none to have one learnt from the text."
-        return _read_tokenizer(path / TOKENIZER_FILE if path.is_dir() else path, remedy)
+        return read_tokenizer(Path(config.path).expanduser(), remedy)
     sentences = [sentence for sentence in map(tidy, texts) if sentence]
     if not sentences:
         raise UserError('no vocabulary can be learnt: every training "text" is empty. Add the transcripts.')
@@ -190,7 +193,9 @@ def build_vocabulary(config: VocabularyConfig, texts: Iterable[str]) -> Vocabula
     return vocabulary
 
 
-def _read_tokenizer(path: Path, remedy: str) -> SentencePieceVocabulary:
+def read_tokenizer(path: Path, remedy: str) -> SentencePieceVocabulary:
+    """From its file, or from the folder of that."""
+    path = path / TOKENIZER_FILE if path.is_dir() else path
     try:
         return SentencePieceVocabulary(path.read_bytes())
     except OSError as error:

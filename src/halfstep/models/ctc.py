@@ -13,8 +13,8 @@ from halfstep.nn.weights import Linear
 
 def _encoder(config: CtcModelConfig) -> JasperEncoder | ConformerEncoder:
     if config.encoder.kind == "jasper":
-        return JasperEncoder(config.encoder, config.features.mels)
-    return ConformerEncoder(config.encoder, config.features.mels)
+        return JasperEncoder(config.encoder, config.features.width)
+    return ConformerEncoder(config.encoder, config.features.width)
 
 
 class CtcNetwork(nn.Module):

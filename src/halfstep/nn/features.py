@@ -50,16 +50,19 @@ class MelFeatures(nn.Module):
         # Drawing dither afresh would take longer than the FFT, so each clip gets this at a random offset.
         self._noise = torch.randn(2**16, generator=torch.Generator().manual_seed(0)) * config.dither
         mirrored = config.edges == "reflect"
-        self._fewest_samples = config.fft_size // 2 + 1 if mirrored else config.hop_samples
-        self._extra_frames = int(mirrored)
+        self._margin = (config.fft_size - (0 if config.centered else config.hop_samples)) // 2
+        self._spare_samples = 2 * self._margin - config.fft_size + mirrored * config.hop_samples
+        self._fewest_samples = max(
+            config.hop_samples - self._spare_samples, mirrored * (config.fft_size // 2 + 1)
+        )
 
     def frames_for(self, samples: int) -> int:
-        return max(samples, self._fewest_samples) // self.config.hop_samples + self._extra_frames
+        return (max(samples, self._fewest_samples) + self._spare_samples) // self.config.hop_samples
 
     def forward(self, wave: Tensor) -> Tensor:
         """One clip of at least an FFT's length, in plain PyTorch: [samples] -> [frames, mels]."""
         frames = self._padded(wave).unfold(0, self.config.window_samples, self.config.hop_samples)
-        count = wave.shape[0] // self.config.hop_samples + self._extra_frames
+        count = (wave.shape[0] + self._spare_samples) // self.config.hop_samples
         spectrum = torch.fft.rfft(frames[:count] * self.window, self.config.fft_size)
         power = torch.view_as_real(spectrum).square().sum(2).pow(self.config.power / 2)
         return self._finish(power @ self.filters.T, Layout())
@@ -80,7 +83,7 @@ class MelFeatures(nn.Module):
         return self._finish(mels, layout), layout
 
     def _padded(self, wave: Tensor) -> Tensor:
-        """Dither, pre-emphasis, and the padding that centres frame t on sample t × hop."""
+        """Dither, pre-emphasis, and the padding after which window t begins at t × hop."""
         config = self.config
         if self.training and config.dither:
             noise = self._noise.roll(int(torch.randint(len(self._noise), ())))
@@ -90,10 +93,19 @@ class MelFeatures(nn.Module):
                     : len(wave)
                 ]
             )
-        wave = torch.add(wave, F.pad(wave, (1, -1)), alpha=-config.preemphasis)
-        before = config.fft_size // 2 - (config.fft_size - config.window_samples) // 2
         mode = "reflect" if config.edges == "reflect" else "constant"
-        return F.pad(wave[None], (before, config.window_samples - before), mode)[0]
+        inset = (config.fft_size - config.window_samples) // 2
+        if config.centered:
+            before = self._margin - inset
+            return F.pad(self._emphasized(wave)[None], (before, config.window_samples - before), mode)[0]
+        padded = self._emphasized(F.pad(wave[None], (self._margin, self._margin), mode)[0])
+        if config.edges == "zeros" and config.preemphasis:
+            # Models were trained so: all is silenced from the clip's length on, counted with the padding.
+            padded = F.pad(padded[: wave.shape[0]], (0, 2 * self._margin))
+        return padded[inset:]
+
+    def _emphasized(self, wave: Tensor) -> Tensor:
+        return torch.add(wave, F.pad(wave, (1, -1)), alpha=-self.config.preemphasis)
 
     def _finish(self, mels: Tensor, layout: Layout) -> Tensor:
         config = self.config
@@ -103,12 +115,14 @@ class MelFeatures(nn.Module):
                 if config.log_guard_mode == "add"
                 else mels.clamp_min(config.log_guard)
             ).log()
+        if config.copies > 1:
+            mels = mels.repeat(1, config.copies)
         if config.normalize == "none":
             return mels
         mels, means, variances = moments(mels, layout)
         counts = layout.counts(mels)
         if config.normalize == "all_features":
             variances = variances.mean(1, keepdim=True) + means.var(1, correction=0, keepdim=True)
-            means, counts = means.mean(1, keepdim=True), counts * config.mels
+            means, counts = means.mean(1, keepdim=True), counts * config.width
         deviations = (variances * counts / (counts - 1).clamp_min(1)).sqrt() + _DEVIATION_GUARD
         return (mels - layout.spread(means)) / layout.spread(deviations)

@@ -93,7 +93,7 @@ class CtcTask:
             waves=waves,
             tokens=transcripts,
             texts=[utterance.text or "" for utterance in utterances],
-            masks=draw_masks(self.config.augment.masks, lengths, features.mels, rng)
+            masks=draw_masks(self.config.augment.masks, lengths, features.width, rng)
             if augment and waves
             else Masks([]),
         )
