@@ -8,7 +8,8 @@ from torch import Tensor
 
 from halfstep.kernels import native
 from halfstep.kernels.layout import Layout, PackedLayout
-from halfstep.kernels.linear import linear
+from halfstep.kernels.linear import is_ours_faster, linear
+from halfstep.kernels.patches import Axis, patch_convolution, plain_convolution
 
 
 def convolve(
@@ -32,25 +33,22 @@ def convolve(
     is_depthwise = group_channels == 1 and out_channels == x.shape[1]
     if is_depthwise and isinstance(layout, PackedLayout) and native.handles(x):
         return layout.subsample(_Depthwise.apply(x, weight, layout.offsets, dilation, left), stride)
-    weight, gap = weight.to(x.dtype), max(left, right)
+    gap = max(left, right)
     if is_depthwise and x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        weight = weight.to(x.dtype)
         out = layout.along_time(lambda x: _PlainDepthwise.apply(x, weight, dilation, left, right), x, gap, 1)
         return layout.subsample(out, stride)
-    return layout.along_time(
-        lambda x: _convolve_sequence(x, weight, stride, dilation, left, right), x, gap, stride
-    )
+    axis = Axis(kernel, stride, dilation, left, right)
+    if group_channels == x.shape[1] and is_ours_faster(x):
+        return layout.along_time(
+            lambda x: patch_convolution(x[:, None], weight[..., None], axis, Axis())[:, 0], x, gap, stride
+        )
+    return layout.along_time(lambda x: _convolve_sequence(x, weight, axis), x, gap, stride)
 
 
-def _convolve_sequence(
-    x: Tensor, weight: Tensor, stride: int, dilation: int, left: int, right: int
-) -> Tensor:
-    if left != right:
-        x = F.pad(x, (0, 0, left, right))
-    # A packed matrix is already a channels-last image one pixel high, the fastest form there is.
-    image = x[None, None].permute(0, 3, 1, 2)
-    padding, groups = left if left == right else 0, x.shape[1] // weight.shape[1]
-    out = F.conv2d(image, weight.unsqueeze(2), None, (1, stride), (0, padding), (1, dilation), groups)
-    return out.permute(0, 2, 3, 1).flatten(0, 2)
+def _convolve_sequence(x: Tensor, weight: Tensor, axis: Axis) -> Tensor:
+    """As an image one pixel high, since libraries are fastest along an image's last axis."""
+    return plain_convolution(x[None], weight[:, :, None], None, Axis(), axis)[0]
 
 
 class _PlainDepthwise(torch.autograd.Function):
@@ -62,12 +60,12 @@ class _PlainDepthwise(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, dilation: int, left: int, right: int) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.geometry = (dilation, left, right)
-        return _convolve_sequence(x, weight, 1, dilation, left, right)
+        return _convolve_sequence(x, weight, Axis(weight.shape[2], 1, dilation, left, right))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (dilation, left, right), block = ctx.saved_tensors, ctx.geometry, _PlainDepthwise.BLOCK
-        x_grad = _convolve_sequence(grad, weight.flip(2), 1, dilation, right, left)
+        x_grad = _convolve_sequence(grad, weight.flip(2), Axis(weight.shape[2], 1, dilation, right, left))
         # For each channel, multiply every frame of a block of the gradient with every frame of x near
         # that block. A tap's gradient is then the sum of one diagonal.
         spare, span = -len(x) % block, block + left + right

@@ -15,10 +15,23 @@ _FEWEST_ROWS = 64
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[rows, in] @ [out, in]ᵀ + bias, in the type of `x`."""
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-    is_ours_faster = native.handles(x) and x.dtype == torch.float32 and machine.has_slow_blas()
-    if is_ours_faster and len(x) >= _FEWEST_ROWS:
-        return _Linear.apply(x, weight, bias)
-    return F.linear(x, weight, bias)
+    return _Linear.apply(x, weight, bias) if is_ours_faster(x) else F.linear(x, weight, bias)
+
+
+def linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, for_x: bool) -> tuple[Tensor | None, Tensor]:
+    """Of `x`, if wanted, and of the weight."""
+    if not is_ours_faster(x):
+        return grad @ weight if for_x else None, grad.T @ x
+    x, weight = x.contiguous(), weight.contiguous()
+    x_grad, weight_grad = torch.empty_like(x) if for_x else None, torch.empty_like(weight)
+    _linear_backward(grad.contiguous(), x, weight, x_grad, weight_grad)
+    return x_grad, weight_grad
+
+
+def is_ours_faster(x: Tensor) -> bool:
+    return (
+        native.handles(x) and x.dtype == torch.float32 and machine.has_slow_blas() and len(x) >= _FEWEST_ROWS
+    )
 
 
 @native.operator()

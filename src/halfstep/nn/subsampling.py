@@ -5,37 +5,37 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from halfstep.config.conformer import SubsamplingConfig
 from halfstep.kernels.layout import Layout, PackedLayout, round_size
 from halfstep.kernels.linear import linear
+from halfstep.kernels.patches import Axis, plain_convolution, rectified, rectified_convolution
 from halfstep.nn.weights import Linear, Weighted, module_list
 
 Size = TypeVar("Size", int, NDArray[np.int64])
 
 
 class Halving(nn.Module):
-    """A 3×3 convolution with a stride of 2. A separable one is depthwise and then pointwise."""
+    """A 3×3 convolution with a stride of 2, and ReLU. A separable one is depthwise and then pointwise."""
 
     def __init__(self, inputs: int, outputs: int, separable: bool, causal: bool) -> None:
         super().__init__()
         self.conv = Weighted((outputs, 1 if separable else inputs, 3, 3), bias=True, init="torch")
         self.pointwise = Weighted((outputs, outputs, 1, 1), bias=True, init="torch") if separable else None
-        self.causal = causal
+        self.axis = Axis(kernel=3, stride=2, before=2 if causal else 1, after=1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """[time, frequency, channels], before the activation."""
-        image = (F.pad(x, (0, 0, 2, 1, 2, 1)) if self.causal else x)[None].permute(0, 3, 1, 2)
-        weight = self.conv.weight.to(x.dtype, memory_format=torch.channels_last)
+    def forward(self, x: Tensor, gaps: Tensor | None, dtype: torch.dtype) -> Tensor:
+        """[time, bands, channels], with zeros in the `gaps` between utterances for the next stage to find."""
         assert self.conv.bias is not None
-        bias, groups = self.conv.bias.to(x.dtype), x.shape[2] // weight.shape[1]
-        x = F.conv2d(image, weight, bias, 2, 0 if self.causal else 1, groups=groups)[0].permute(1, 2, 0)
         if self.pointwise is None:
-            return x
-        return linear(x.flatten(0, 1), self.pointwise.weight.flatten(1), self.pointwise.bias).view_as(x)
+            return rectified_convolution(
+                x, self.conv.weight, self.conv.bias, self.axis, self.axis, gaps, dtype
+            )
+        x = plain_convolution(x, self.conv.weight, self.conv.bias, self.axis, self.axis)
+        mixed = linear(x.flatten(0, 1), self.pointwise.weight.flatten(1), self.pointwise.bias)
+        return rectified(mixed.view_as(x), gaps)
 
     def flops(self, outputs: int) -> int:
         return self.conv.flops(outputs) + (self.pointwise.flops(outputs) if self.pointwise else 0)
@@ -64,17 +64,13 @@ class Subsampling(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, dtype: torch.dtype) -> tuple[Tensor, Layout]:
         """[frames, features] -> [frames / factor, width]."""
-        is_packed, exact = isinstance(layout, PackedLayout), x.dtype
+        exact, gaps, kept = x.dtype, None, None
         if isinstance(layout, PackedLayout):
             x, gaps, kept, layout = self._spaced(x, layout)
         x = x[:, :, None]
         for number, stage in enumerate(self.stages):
-            x = stage(x)
-            if is_packed:
-                # The next stage must find zeros between utterances. ReLU passes no gradient to them.
-                x.detach().index_fill_(0, gaps[number], 0)
-            x = x.to(dtype).relu_()
-        x = x.index_select(0, kept) if is_packed else x
+            x = stage(x, gaps[number] if gaps else None, dtype)
+        x = x if kept is None else x.index_select(0, kept)
         # The weight has channels before frequencies, and is smaller than `x`.
         weight = self.project.weight.unflatten(1, (-1, self.bands[-1])).mT.flatten(1)
         return linear(x.flatten(1).to(exact), weight, self.project.bias), layout

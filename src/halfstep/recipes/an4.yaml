@@ -2,7 +2,7 @@
 name: an4
 task: ctc
 model:
-  features: {mels: 40, window_samples: 400}
+  features: {mels: 40, window_samples: 400, normalize: all_features}
   encoder:
     activation: silu
     blocks:
@@ -15,10 +15,10 @@ model:
 vocabulary: {kind: sentencepiece, algorithm: word}
 data:
   train: {batch_size: 16}
-  hold_out: 0.1
+  hold_out: 0.05
 augment:
   masks: {freq_masks: 2, freq_width: 8, time_masks: 2, time_width: 0.05}
   speed: {min_stretch: 0.85, max_stretch: 1.15, choices: 7}
 optimizer: {name: adamw, lr: 0.005, weight_decay: 0.1, betas: [0.9, 0.98]}
 schedule: {name: cosine, warmup_steps: 200}
-trainer: {max_steps: 3000, val_every_steps: 500, clip_norm: 5}
+trainer: {max_steps: 3600, val_every_steps: 400, clip_norm: 5}

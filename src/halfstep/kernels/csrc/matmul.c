@@ -10,7 +10,6 @@
 enum {
     DEPTH = 512,                    // the most terms that a tile adds in one go
     BLOCK_BYTES = 256 << 10,        // of B, to stay in the second-level cache
-    TASK_ROWS = 48,
 };
 
 // Copies [depth, width] of a row-major matrix into panels of `panel` columns, with zeros to fill the last.
@@ -37,6 +36,7 @@ typedef struct {
     float *out, *panels;
     int64_t rows, depth, columns;
     bool transposed;
+    int64_t task_rows;
 } ProductJob;
 
 static void pack_weight_task(const void *context, int64_t index, void *scratch) {
@@ -54,7 +54,7 @@ static void pack_weight_task(const void *context, int64_t index, void *scratch) 
 static void product_task(const void *context, int64_t index, void *scratch) {
     (void)scratch;
     const ProductJob job = *(const ProductJob *)context;
-    const int64_t first_row = index * TASK_ROWS, last_row = min64(job.rows, first_row + TASK_ROWS);
+    const int64_t first_row = index * job.task_rows, last_row = min64(job.rows, first_row + job.task_rows);
     const int64_t stretch = ceil_div(job.depth, ceil_div(job.depth, DEPTH));
     const int64_t block = max64(1, BLOCK_BYTES / (stretch * PANEL * sizeof(float))) * PANEL;
     for (int64_t k = 0; k < job.depth; k += stretch) {
@@ -73,6 +73,13 @@ static void product_task(const void *context, int64_t index, void *scratch) {
     }
 }
 
+// Short tasks balance best, but each reads the whole weight, which costs more once that leaves the cache.
+static int64_t cut_into_tasks(ProductJob *job) {
+    const int64_t longest = job->depth * job->columns > 1 << 19 ? 240 : 48, threads = thread_count();
+    job->task_rows = ceil_div(job->rows, ceil_div(job->rows, longest * threads) * threads * ROWS) * ROWS;
+    return ceil_div(job->rows, job->task_rows);
+}
+
 static int pack_weight(ProductJob *job) {
     const int64_t panels = ceil_div(job->columns, PANEL);
     job->panels = aligned_alloc(64, ceil_div(panels * PANEL * job->depth, 16) * 64);
@@ -82,7 +89,7 @@ static int pack_weight(ProductJob *job) {
 EXPORT int linear(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t inputs,
                   int64_t outputs) {
     ProductJob job = {x, weight, bias, out, NULL, rows, inputs, outputs, true};
-    int failed = pack_weight(&job) || run_tasks(product_task, &job, ceil_div(rows, TASK_ROWS), 0);
+    int failed = pack_weight(&job) || run_tasks(product_task, &job, cut_into_tasks(&job), 0);
     free(job.panels);
     return failed;
 }
@@ -160,7 +167,7 @@ EXPORT int linear_backward(const float *grad, const float *x, const float *weigh
     BackwardJob job = {{grad, x, weight_grad, rows, outputs, inputs, task_rows, task_columns},
                        {grad, weight, NULL, x_grad, NULL, rows, outputs, inputs, false},
                        weight_grad ? ceil_div(outputs, task_rows) * ceil_div(inputs, task_columns) : 0};
-    const int64_t tasks = job.weight_tasks + (x_grad ? ceil_div(rows, TASK_ROWS) : 0);
+    const int64_t tasks = job.weight_tasks + (x_grad ? cut_into_tasks(&job.input) : 0);
     int failed = (x_grad && pack_weight(&job.input))
               || run_tasks(backward_task, &job, tasks, FRAMES * (STRIP + WIDEST) * sizeof(float));
     free(job.input.panels);
