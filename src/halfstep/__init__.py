@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from halfstep.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
+    from halfstep.api.exporting import export
     from halfstep.api.loading import load
     from halfstep.api.training import check, train
 
-__all__ = ["TrainingError", "UserError", "check", "load", "train"]
+__all__ = ["TrainingError", "UserError", "check", "export", "load", "train"]
 
 # Imported at first use, so that `halfstep --help` need not wait for PyTorch.
-_HOMES = {"load": "loading", "train": "training", "check": "training"}
+_HOMES = {"load": "loading", "export": "exporting", "train": "training", "check": "training"}
 
 
 def __getattr__(name: str) -> Any:

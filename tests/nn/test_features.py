@@ -47,8 +47,25 @@ def test_features_follow_the_formula_packed_or_alone(options):
 
 
 @pytest.mark.parametrize("edges", ["zeros", "reflect"])
-def test_silence_and_tiny_clips_are_finite_and_leave_others_alone(edges):
-    module, speech = MelFeatures(FeatureConfig(edges=edges)).eval(), torch.randn(3000)
+def test_frames_that_are_not_centred_and_copies(edges):
+    module = MelFeatures(FeatureConfig(edges=edges, centered=False, copies=2, normalize="none")).eval()
+    wave = torch.randn(4001, generator=torch.Generator().manual_seed(0))
+    padded = torch.nn.functional.pad(wave[None], (176, 176), "reflect" if edges == "reflect" else "constant")[
+        0
+    ]
+    emphasized = torch.cat([padded[:1], padded[1:] - 0.97 * padded[:-1]])
+    if edges == "zeros":
+        emphasized[len(wave) :] = 0
+    spectrum = torch.stft(emphasized, 512, 160, 320, module.window, center=False, return_complex=True)
+    mels = (module.filters @ spectrum.abs() ** 2 + 2**-24).log().T[: None if edges == "reflect" else -1]
+    for actual in (module(wave), module.packed([wave[:999], wave])[0][-len(mels) :]):
+        assert relative_error(actual, torch.cat([mels, mels], dim=1)) < 1e-4
+
+
+@pytest.mark.parametrize("centered", [True, False])
+@pytest.mark.parametrize("edges", ["zeros", "reflect"])
+def test_silence_and_tiny_clips_are_finite_and_leave_others_alone(edges, centered):
+    module, speech = MelFeatures(FeatureConfig(edges=edges, centered=centered)).eval(), torch.randn(3000)
     packed, layout = module.packed(
         [torch.zeros(5000), torch.ones(1), speech, torch.randn(161), torch.zeros(0)]
     )

@@ -3,46 +3,88 @@
 import os
 from pathlib import Path
 
+from halfstep.compat import hub, nemo_archive
 from halfstep.compat.nemo_import import read_nemo
+from halfstep.compat.nemo_symbols import no_tokenizer_is_missing
+from halfstep.config.features import FEATURE_STYLES, FeatureStyle
 from halfstep.config.training import DeviceName, PrecisionName
 from halfstep.config.validation import one_of
+from halfstep.data.sources import Source
 from halfstep.data.vocabulary import Vocabulary
 from halfstep.engine.precision import choose_device, choose_precision
 from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import UserError
 from halfstep.messages import note
 from halfstep.models.ctc import CtcNetwork
-from halfstep.tasks.folder import CONFIG, WEIGHTS
+from halfstep.tasks.folder import CONFIG, WEIGHTS, is_model_folder
 from halfstep.tasks.recognizer import Recognizer, read_recognizer
 
-_KINDS = "a run folder, a model folder or a .nemo file"
+_KINDS = "a run folder, a model folder, a .nemo or .ckpt file, or a Hugging Face repository"
 
 
 def load(
-    model: str | os.PathLike[str], *, device: DeviceName = "auto", precision: PrecisionName = "fp32"
+    model: Source,
+    *,
+    device: DeviceName = "auto",
+    precision: PrecisionName = "fp32",
+    tokenizer: Source | None = None,
+    feature_style: FeatureStyle | None = None,
 ) -> Recognizer:
-    """Open a run folder, a checkpoint or model folder, or a .nemo file."""
+    """Open a run, checkpoint or model folder, a .nemo or .ckpt file, or a Hugging Face repository.
+
+    `tokenizer` supplies the one that a .ckpt lacks. `feature_style` replaces the model's own: "old" is
+    how NeMo computed features up to 2.4.
+    """
     chosen_device = choose_device(one_of(device, DeviceName, "device"))
     chosen = choose_precision(one_of(precision, PrecisionName, "precision"), chosen_device)
-    network, vocabulary = read_model(Path(model).expanduser())
+    network, vocabulary = read_model(find_model(model), tokenizer, feature_style)
     return Recognizer(network.to(chosen_device, chosen.weight_dtype), vocabulary, chosen.dtype)
 
 
-def read_model(path: Path) -> tuple[CtcNetwork, Vocabulary]:
-    if not path.exists():
-        raise UserError(f"the model {path} does not exist. Give {_KINDS}.")
-    if path.name in (CONFIG, WEIGHTS):
-        return read_recognizer(path.parent)
-    return read_recognizer(_model_folder(path)) if path.is_dir() else read_nemo(path)
+def find_model(model: Source) -> Path:
+    """A model folder, or one of NeMo's files. Only text can name a repository, and only if no path fits."""
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib raises for an unknown user)
+    if path.is_dir():
+        return _model_in(path)
+    if path.exists():
+        return path.parent if path.name in (CONFIG, WEIGHTS) else path
+    if isinstance(model, str) and (repository := hub.repository_named(model)):
+        return hub.download_nemo(repository, model)
+    raise UserError(f"the model {path} does not exist. Give {_KINDS}.")
 
 
-def _model_folder(path: Path) -> Path:
+def read_model(
+    path: Path, tokenizer: Source | None, feature_style: FeatureStyle | None, *, needs_tokenizer: bool = True
+) -> tuple[CtcNetwork, Vocabulary]:
+    """Of a path that `find_model` gave."""
+    style = one_of(feature_style, FeatureStyle, "feature_style") if feature_style else None
+    if not path.is_dir():
+        supplied = Path(tokenizer).expanduser() if tokenizer else None
+        return read_nemo(path, supplied, style, needs_tokenizer=needs_tokenizer)
+    if tokenizer:
+        raise no_tokenizer_is_missing(path)
+    return read_recognizer(path, FEATURE_STYLES[style] if style else None)
+
+
+def _model_in(path: Path) -> Path:
     run = RunFolder(path)
     for folder in (path, run.model):
-        if (folder / CONFIG).is_file():
+        if is_model_folder(folder):
             return folder
     if progress := run.checkpoints.newest():
         note(f"{path} is not finished, so its checkpoint of step {progress.step:,} is used")
         return run.checkpoints.path(progress.step)
-    inside = [*sorted(path.glob("*.nemo")), *(found.parent for found in sorted(path.glob("*/config.yaml")))]
+    archives = [*sorted(path.glob("[!.]*.nemo")), *path.glob(nemo_archive.WEIGHTS)]
+    if len(archives) == 1:
+        return archives[0]
+    if archives:
+        raise UserError(f"{path} holds {len(archives)} models. Give one of them, such as {archives[0]}.")
+    for folder in (path, run.model):
+        if (folder / CONFIG).is_file():
+            return folder  # reading it says what is wrong with it
+    inside = [
+        *sorted(path.glob("*.ckpt")),
+        *sorted(path.glob("checkpoints/*.nemo")),
+        *(found.parent for found in sorted(path.glob("*/config.yaml"))),
+    ]
     raise UserError(f"{path} holds no model. Give {_KINDS}" + (f", such as {inside[-1]}." if inside else "."))

@@ -1,4 +1,4 @@
-"""The commands `evaluate` and `transcribe`."""
+"""The commands `evaluate`, `transcribe` and `export`."""
 
 import dataclasses
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 import halfstep
-from halfstep.cli.options import BatchSize, Device, Devices, Json, Model, Precision, print_json
+from halfstep.cli.options import (
+    BatchSize,
+    Device,
+    Devices,
+    FeatureStyle,
+    Json,
+    Model,
+    Precision,
+    Tokenizer,
+    print_json,
+)
 from halfstep.errors import UserError
 
 if TYPE_CHECKING:
@@ -21,12 +31,20 @@ def evaluate(
     device: Device = None,
     devices: Devices = None,
     precision: Precision = None,
+    tokenizer: Tokenizer = None,
+    feature_style: FeatureStyle = None,
     as_json: Json = False,
 ) -> None:
     """Measure a model's word and character error rates."""
     from halfstep.api.flags import split_paths
 
-    recognizer = halfstep.load(model, device=device or "auto", precision=precision or "fp32")
+    recognizer = halfstep.load(
+        model,
+        device=device or "auto",
+        precision=precision or "fp32",
+        tokenizer=tokenizer,
+        feature_style=feature_style,
+    )
     manifests = [path for paths in data for path in split_paths(paths)]
     scores = recognizer.evaluate(manifests, batch_size=batch_size, clean_up=clean_up)
     if as_json:
@@ -49,9 +67,17 @@ def transcribe(
     device: Device = None,
     devices: Devices = None,
     precision: Precision = None,
+    tokenizer: Tokenizer = None,
+    feature_style: FeatureStyle = None,
 ) -> None:
     """Turn speech into text."""
-    recognizer = halfstep.load(model, device=device or "auto", precision=precision or "fp32")
+    recognizer = halfstep.load(
+        model,
+        device=device or "auto",
+        precision=precision or "fp32",
+        tokenizer=tokenizer,
+        feature_style=feature_style,
+    )
     faults = 0
     for transcript in recognizer.iter_transcripts(audio, batch_size=batch_size):
         faults += transcript.error is not None
@@ -64,6 +90,16 @@ def transcribe(
             f"{faults:,} of the recordings could not be transcribed. Their lines are marked; the warnings "
             "say why."
         )
+
+
+def export(
+    model: Model,
+    dest: Annotated[str, Argument(metavar="DEST", help="The file to write, NAME.nemo.")],
+    tokenizer: Tokenizer = None,
+    feature_style: FeatureStyle = None,
+) -> None:
+    """Write a model as a .nemo file."""
+    print(halfstep.export(model, dest, tokenizer=tokenizer, feature_style=feature_style))
 
 
 def _record(transcript: "Transcript") -> dict[str, Any]:

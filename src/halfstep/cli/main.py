@@ -21,6 +21,7 @@ for command in (
     training.check,
     inference.evaluate,
     inference.transcribe,
+    inference.export,
     data.prepare,
     training.recipes,
 ):

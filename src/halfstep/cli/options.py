@@ -6,7 +6,20 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 Config = Annotated[str, Argument(metavar="CONFIG", help="A recipe's name, a halfstep YAML or a NeMo YAML.")]
-Model = Annotated[str, Argument(metavar="MODEL", help="A run folder, a model folder or a .nemo file.")]
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL", help="A run or model folder, a .nemo or .ckpt file, or a Hugging Face repository."
+    ),
+]
+Tokenizer = Annotated[
+    str | None,
+    Option(metavar="PATH", help="The tokenizer that a .ckpt lacks: its file, its folder or a .nemo."),
+]
+FeatureStyle = Annotated[
+    Literal["old", "new"] | None,
+    Option(help="Features as NeMo computed them up to 2.4, or since. Default: the model's own."),
+]
 Overrides = Annotated[
     list[str] | None,
     Argument(metavar="[KEY=VALUE]...", help="Overrides in the config's own keys, Hydra style."),

@@ -81,7 +81,7 @@ class Symbols:
         if self._listed and found.symbols != self._listed:
             raise UserError(
                 f"{path} is not the tokenizer of {self._saved.path}: its {len(found.symbols):,} pieces "
-                f"differ from the {len(self._listed):,} that the model lists. Give the one it was trained with."
+                f"differ from the {len(self._listed):,} that the model lists. Give the model's own."
             )
         return found
 

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from halfstep.config.section import Probability, Section
 
 FeatureStyle = Literal["old", "new"]
-FEATURE_STYLES = {"old": "reflect", "new": "zeros"}
+FEATURE_STYLES: dict[FeatureStyle, str] = {"old": "reflect", "new": "zeros"}
 """The `edges` that each style stands for."""
 
 

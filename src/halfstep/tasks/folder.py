@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,13 @@ def write_model(folder: Path, description: Mapping[str, Any], model: nn.Module) 
     content = {"format": "halfstep", "format_version": FORMAT_VERSION, **description}
     (folder / CONFIG).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     write_tensors(folder / WEIGHTS, model.state_dict())
+
+
+def is_model_folder(folder: Path) -> bool:
+    """Other libraries name their files alike."""
+    with suppress(OSError, ValueError, AttributeError):
+        return json.loads((folder / CONFIG).read_bytes()).get("format") == "halfstep"
+    return False
 
 
 def read_description(folder: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from halfstep.config.ctc import CtcModelConfig
+from halfstep.config.document import assign
 from halfstep.data.audio import Recording, load_audio
 from halfstep.data.corpus import cut_short_warning, is_cut_short, located
 from halfstep.data.manifest import Utterance, read_manifests
@@ -159,8 +160,11 @@ def save_recognizer(folder: Path, network: CtcNetwork, vocabulary: Vocabulary) -
     write_model(folder, description, network)
 
 
-def read_recognizer(folder: Path) -> tuple[CtcNetwork, Vocabulary]:
+def read_recognizer(folder: Path, edges: str | None = None) -> tuple[CtcNetwork, Vocabulary]:
+    """`edges` replaces that setting of the features."""
     description = read_description(folder)
+    if edges:
+        assign(description, "model.features.edges", edges)
     try:
         config = CtcModelConfig.model_validate(description["model"])
         vocabulary = load_vocabulary(folder, description["vocabulary"])

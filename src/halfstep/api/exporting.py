@@ -1,0 +1,25 @@
+"""Writing a model in another toolkit's format."""
+
+from pathlib import Path
+
+from halfstep.api.loading import find_model, read_model
+from halfstep.compat.nemo_export import write_nemo
+from halfstep.config.features import FeatureStyle
+from halfstep.data.sources import Source
+from halfstep.errors import UserError
+
+
+def export(
+    model: Source, dest: Source, *, tokenizer: Source | None = None, feature_style: FeatureStyle | None = None
+) -> Path:
+    """Write anything that `load` opens as a .nemo file. An earlier file is replaced only by a whole one."""
+    target = Path(dest).expanduser()
+    if target.suffix != ".nemo" or target.is_dir():
+        raise UserError(
+            f"a model cannot be exported to {target}. Give the name of a file that ends in .nemo."
+        )
+    source = find_model(model)
+    if target.exists() and target.samefile(source):
+        raise UserError(f"{target} is the model that is being exported. Give another name for the new file.")
+    write_nemo(target, *read_model(source, tokenizer, feature_style))
+    return target

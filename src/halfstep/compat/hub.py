@@ -1,0 +1,69 @@
+"""Fetching a .nemo file from Hugging Face."""
+
+import re
+from pathlib import Path
+
+from halfstep.errors import UserError
+
+_NAME = r"\w[\w.-]*"
+_ADDRESS = re.compile(rf"(?:https://huggingface\.co/|hf://)({_NAME}/{_NAME})/?")
+_NVIDIA_NAME = re.compile(r"(stt_|asr_|parakeet[_-]|canary-|QuartzNet\d|Jasper\d)[\w.-]+")
+_FILE_SUFFIXES = (".nemo", ".ckpt", ".safetensors", ".json", ".yaml", ".pt", ".onnx", ".wav")
+
+
+def repository_named(name: str) -> str | None:
+    """The repository that a name stands for, unless it looks more like a mistyped path."""
+    if address := _ADDRESS.fullmatch(name):
+        return address[1]
+    if name.endswith(_FILE_SUFFIXES):
+        return None
+    if _NVIDIA_NAME.fullmatch(name):
+        return f"nvidia/{name}"
+    is_repository = re.fullmatch(f"{_NAME}/{_NAME}", name) and not Path(name).parent.is_dir()
+    return name if is_repository else None
+
+
+def download_nemo(repository: str, name: str) -> Path:
+    """`name` is what the user gave. Hugging Face's cache keeps the file, and serves it when offline."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(repository, allow_patterns=["*.nemo"]))
+    except Exception as error:  # the library lets its HTTP client's own errors through
+        raise UserError(f"the model {name} does not exist here, and {_explain(error, repository)}") from None
+    files = sorted(folder.rglob("*.nemo"))
+    chosen = [file for file in files if file.stem == repository.partition("/")[2]] or files
+    if not chosen:
+        raise UserError(f"the Hugging Face repository {repository} holds no .nemo file. Name one that does.")
+    if len(chosen) > 1:
+        raise UserError(
+            f"the Hugging Face repository {repository} holds {len(chosen)} .nemo files. Give the path of "
+            f"one, such as {chosen[0]}."
+        )
+    return chosen[0]
+
+
+def _explain(error: Exception, repository: str) -> str:
+    from huggingface_hub import errors
+
+    cause = error.__cause__ or error
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"its Hugging Face repository is gated. Accept the terms at https://huggingface.co/{repository}, "
+            "then set HF_TOKEN or run `hf auth login`."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (
+        401,
+        403,
+        404,
+    ):
+        return (
+            f"Hugging Face has no repository {repository} that is open to you. Check the path or the name. "
+            "A private repository needs HF_TOKEN, and a model that is only on NGC must be fetched there."
+        )
+    reason = str(cause).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(cause).__name__
+    return (
+        f"{repository} cannot be fetched from Hugging Face ({reason}). Check the path; for a repository, "
+        "go online, or download its .nemo file elsewhere and give that."
+    )
