@@ -89,12 +89,28 @@ def test_transcribe_finishes_the_rest_and_then_fails(halfstep, trained, tones):
         (["train", "an4"], "Give --train MANIFEST"),
         (["train", "an4", "optimizer.lrr=1"], "optimizer.lr"),
         (["evaluate", "nowhere", "data.json"], "nowhere does not exist"),
+        (["export", "nowhere", "model.onnx"], "ends in .nemo"),
+        (["train", "an4", "--tokenizer", "pieces"], "there is no --init"),
+        (["train", "an4", "freeze.encoder=true"], "only a trained model can be frozen"),
         (["prepare", "an4", "nowhere", "dest"], "nowhere"),
     ],
 )
 def test_a_users_mistake_is_one_message_and_status_2(halfstep, arguments, message):
     status, out, errors = halfstep(*arguments)
     assert (status, out) == (2, "") and message in errors and errors.count("error:") == 1
+
+
+def test_every_command_that_opens_a_model_takes_a_feature_style(halfstep, trained, tones, tmp_path, said):
+    nemo, old = tmp_path / "new/model.nemo", ("--feature-style", "old")
+    assert halfstep("export", trained.folder, nemo)[:2] == (0, f"{nemo}\n")
+    for arguments in (
+        ["transcribe", nemo, tones / "val0.wav"],
+        ["evaluate", nemo, tones / "val.json"],
+        ["export", nemo, tmp_path / "old.nemo"],
+        ["check", tones / "tiny.yaml", "--init", nemo, "--new-vocabulary"],
+    ):
+        said.clear()
+        assert halfstep(*arguments, *old)[0] == 0 and "old-style features" in said.text
 
 
 def test_every_recipe_passes_check(halfstep):
@@ -117,6 +133,11 @@ def test_the_demo_recognises_voices_it_has_not_heard(halfstep, tmp_path):
         "nvidia/published_QuartzNet15x5Base-En",
         "users/quartznet_portuguese",
         "users/jasper_an4_0.11",
+        "nvidia/conformer_ctc_char",
+        "nvidia/conformer_ctc_bpe",
+        "nvidia/fast-conformer_ctc_bpe",
+        "users/conformer_hindi",
+        "users/fastconformer_arabic",
     ],
 )
 def test_nemo_configs_train_as_they_are(halfstep, shared, tmp_path, config):
@@ -127,6 +148,8 @@ def test_nemo_configs_train_as_they_are(halfstep, shared, tmp_path, config):
     ]
     (tmp_path / "few.json").write_text("\n".join(lines))
     data = ("--train", tmp_path / "few.json", "--val", tmp_path / "few.json", "--out", tmp_path / "run")
+    if "arabic" in config:  # it names a tokenizer in its author's folder
+        data += ("model.tokenizer.dir=null",)
     status, out, _ = halfstep(
         "train", shared / f"nemo/configs/{config}.yaml", *data, "--max-steps", 1, "--json"
     )

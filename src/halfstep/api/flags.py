@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypedDict
 
+from halfstep.config.features import FEATURE_STYLES, FeatureStyle
 from halfstep.config.training import DeviceName, PrecisionName
+from halfstep.config.validation import one_of
 from halfstep.data.sources import Source, as_list
 
 
@@ -15,6 +17,10 @@ class RunFlags(TypedDict, total=False):
     train: Source | Iterable[Source] | None
     val: Source | Iterable[Source] | None
     out: Source | None
+    init: Source | None
+    tokenizer: Source | None
+    feature_style: FeatureStyle | None
+    new_vocabulary: bool | None
     device: DeviceName | None
     devices: int | None
     accumulate: int | None
@@ -28,6 +34,9 @@ class RunFlags(TypedDict, total=False):
 _KEYS = {
     "train": "data.train.manifests",
     "val": "data.val.manifests",
+    "init": "init",
+    "feature_style": "model.features.edges",
+    "new_vocabulary": "vocabulary.learn",
     "device": "trainer.device",
     "accumulate": "trainer.accumulate",
     "batch_size": "data.train.batch_size",
@@ -47,6 +56,10 @@ def settings_from(flags: RunFlags) -> dict[str, Any]:
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     for name in given.keys() & {"train", "val"}:
         given[name] = [path for paths in as_list(given[name]) for path in split_paths(paths)]
+    if "init" in given:
+        given["init"] = os.fspath(given["init"])
+    if "feature_style" in given:
+        given["feature_style"] = FEATURE_STYLES[one_of(given["feature_style"], FeatureStyle, "feature_style")]
     settings = {key: given[name] for name, key in _KEYS.items() if name in given}
     return settings | ({"trainer.max_epochs": None} if "max_steps" in given else {})
 

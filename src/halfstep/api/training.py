@@ -9,8 +9,10 @@ from typing import Unpack
 import torch
 
 from halfstep.api.flags import RunFlags, out_folder, settings_from
+from halfstep.api.start import find_start
 from halfstep.compat.configs import load_config
 from halfstep.config.ctc import CtcConfig
+from halfstep.data.vocabulary import Vocabulary
 from halfstep.engine.checkpoints import Progress
 from halfstep.engine.loop import Loop
 from halfstep.engine.outline import Outline
@@ -24,7 +26,7 @@ from halfstep.messages import counted, note, say
 from halfstep.nn.weights import initialize
 from halfstep.observe.metrics import last_scores
 from halfstep.tasks.ctc import CtcTask
-from halfstep.tasks.recognizer import read_recognizer
+from halfstep.tasks.fine_tuning import freeze
 from halfstep.tasks.speech_data import network_without_data, open_corpus
 
 
@@ -74,6 +76,9 @@ def train(config: str | os.PathLike[str], overrides: Sequence[str] = (), **flags
             progress.total_steps, progress.data_fingerprint = outline.total_steps, fingerprint
             folder.write_config(setup.config)
             initialize(task.model, setup.config.seed)
+            if setup.start:
+                setup.start.fill(task.model, task.vocabulary)
+                setup.start = None  # a second copy of the weights, which training does not need
             trainer = Trainer(task, setup.config, setup.device, setup.precision)
             with torch.random.fork_rng([setup.device] if setup.device.type == "cuda" else []):
                 Loop(trainer, outline, folder, progress, setup.workers).run()
@@ -96,7 +101,7 @@ def check(
     found = Checked()
     try:
         setup = _Setup(config, overrides, flags, found)
-        found.parameters = _parameters(network_without_data(setup.config))
+        found.parameters = _parameters(network_without_data(setup.config, setup.kept_vocabulary()))
         if setup.config.data.train.manifests:
             task, outline = setup.open_data()
             found.parameters, found.steps = _parameters(task.model), outline.total_steps
@@ -118,15 +123,21 @@ class _Setup:
         self, source: str | os.PathLike[str], overrides: Sequence[str], flags: RunFlags, found: Checked
     ) -> None:
         overrides = [overrides] if isinstance(overrides, str) else overrides
-        loaded = load_config(os.fspath(source), overrides, settings_from(flags))
+        # A run that is resumed remembers the model that it started from.
+        out = out_folder(flags)
+        progress = RunFolder(out.expanduser()).checkpoints.newest() if out else None
+        earlier_init = progress.settings.get("init") if progress else None
+        loaded = load_config(os.fspath(source), overrides, settings_from(flags), earlier_init)
         found.task, found.ignored = loaded.config.task, loaded.ignored
         if loaded.ignored:
             note(f"keys without effect here (`halfstep check` says why): {', '.join(loaded.ignored)}")
-        self.folder = RunFolder.choose(loaded.config, out_folder(flags))
+        self.folder = RunFolder.choose(loaded.config, out)
         self.folder.check_usable()
         self.device = choose_device(loaded.config.trainer.device)
-        self.progress = self.folder.checkpoints.newest() or Progress()
-        self.config: CtcConfig = resolve_devices(loaded.config, self.progress, self.device)
+        self.progress = (progress if out else self.folder.checkpoints.newest()) or Progress()
+        checkpoint = self.folder.checkpoints.path(self.progress.step) if self.progress.step else None
+        config, self.start = find_start(loaded, checkpoint, flags.get("tokenizer"))
+        self.config: CtcConfig = resolve_devices(config, self.progress, self.device)
         compare_settings(self.config, self.progress, self.folder)
         trainer = self.config.trainer
         self.precision = choose_precision(trainer.precision, self.device, kept=self.progress.precision)
@@ -149,10 +160,16 @@ class _Setup:
         if max(trainer.devices, flags.get("devices") or 1) > 1:
             note("training uses one device, which takes the micro-batches in turn. The result is the same.")
 
+    def kept_vocabulary(self) -> Vocabulary | None:
+        """That of the checkpoint, or that of `init` unless the config asks for another."""
+        asks_for_another = self.config.vocabulary.is_given or self.config.vocabulary.learn
+        return self.start.vocabulary if self.start and (self.progress.step or not asks_for_another) else None
+
     def open_data(self) -> tuple[CtcTask, Outline]:
-        step = self.progress.step
-        vocabulary = read_recognizer(self.folder.checkpoints.path(step))[1] if step else None
-        task = CtcTask(self.config, *open_corpus(self.config, vocabulary))
+        task = CtcTask(self.config, *open_corpus(self.config, self.kept_vocabulary()))
+        if self.start and not self.progress.step:
+            self.start.report(task.vocabulary)
+        freeze(task.model, self.config.freeze)
         say(
             f"model: {_parameters(task.model):,} parameters, "
             f"{counted(len(task.vocabulary.symbols), 'symbol')}"

@@ -11,7 +11,18 @@ import typer
 from typer import Option
 
 import halfstep
-from halfstep.cli.options import BatchSize, Config, Device, Devices, Json, Overrides, Precision, print_json
+from halfstep.cli.options import (
+    BatchSize,
+    Config,
+    Device,
+    Devices,
+    FeatureStyle,
+    Json,
+    Overrides,
+    Precision,
+    Tokenizer,
+    print_json,
+)
 from halfstep.errors import Stopped, UserError
 
 Train = Annotated[
@@ -22,6 +33,13 @@ Val = Annotated[
 ]
 Out = Annotated[
     Path | None, Option(metavar="DIR", help="The run folder; a run in it is resumed. Default: a new one.")
+]
+Init = Annotated[
+    str | None, Option(metavar="MODEL", help="Start from this model's architecture, features and weights.")
+]
+NewVocabulary = Annotated[
+    bool | None,
+    Option("--new-vocabulary", help="Learn the vocabulary from the training text, in place of any other."),
 ]
 Accumulate = Annotated[
     int | None, Option(min=1, metavar="N", help="Batches to add up for each optimizer step.")
@@ -44,6 +62,10 @@ def _with_run_flags(name: str, description: str) -> Any:
         train: Train = None,
         val: Val = None,
         out: Out = None,
+        init: Init = None,
+        new_vocabulary: NewVocabulary = None,
+        tokenizer: Tokenizer = None,
+        feature_style: FeatureStyle = None,
         device: Device = None,
         devices: Devices = None,
         accumulate: Accumulate = None,

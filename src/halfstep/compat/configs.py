@@ -12,6 +12,7 @@ from halfstep.compat.nemo_data import manifest_list
 from halfstep.compat.nemo_translation import ONLY_AN_ANCHOR, warn_of_overridden_anchor
 from halfstep.config.ctc import CtcConfig
 from halfstep.config.document import Document, assign, overlap, walk
+from halfstep.config.fine_tuning import FineTuningDraft
 from halfstep.config.interpolation import interpolate
 from halfstep.config.overrides import apply_overrides
 from halfstep.config.reading import read_yaml
@@ -20,34 +21,56 @@ from halfstep.config.validation import validate
 from halfstep.errors import UserError
 
 DEFAULT_EPOCHS = 100
-_OWN_KEYS = ("task", "optimizer", "schedule", "augment", "output", "data.train", "model.encoder.blocks")
+_OWN_KEYS = (
+    "task",
+    "optimizer",
+    "schedule",
+    "augment",
+    "output",
+    "init",
+    "data.train",
+    "model.encoder.blocks",
+)
 
 
 @dataclass(frozen=True)
 class LoadedConfig:
     config: CtcConfig
+    """With `init` it is a draft, whose model is still to be settled."""
     ignored: dict[str, str]
     """The file's keys that have no effect here, each with the reason."""
+    document: Document
 
 
 def load_config(
-    source: str | Path, overrides: Sequence[str] = (), settings: Mapping[str, Any] = {}
+    source: str | Path,
+    overrides: Sequence[str] = (),
+    settings: Mapping[str, Any] = {},
+    default_init: str | None = None,
 ) -> LoadedConfig:
-    """`overrides` use the file's own keys. `settings` use halfstep's dotted keys, and win."""
+    """`overrides` use the file's own keys. `settings` use halfstep's dotted keys, and win.
+
+    `default_init` is the model to start from if none of these names one.
+    """
     path = find_config(source)
     if path.suffix in (".nemo", ".ckpt", ".safetensors"):
-        raise UserError(f"{path} is a trained model, not a config. Give a YAML file or a recipe's name.")
+        raise UserError(
+            f"{path} is a trained model, not a config. Give a YAML file or a recipe's name, and the "
+            "model as --init."
+        )
     document = read_yaml(path)
     is_own = any(document.has(key) for key in _OWN_KEYS) and not nemo_config.has_nemo_sections(document)
     if not is_own:
         nemo_config.prepare(document)
     apply_overrides(document, overrides)
     interpolate(document)
-    config, ignored = (_read_own if is_own else nemo_config.translate)(document, settings)
-    return LoadedConfig(_with_run_length(config), ignored)
+    config, ignored = (_read_own if is_own else nemo_config.translate)(document, settings, default_init)
+    return LoadedConfig(_with_run_length(config), ignored, document)
 
 
-def _read_own(document: Document, settings: Mapping[str, Any]) -> tuple[CtcConfig, dict[str, str]]:
+def _read_own(
+    document: Document, settings: Mapping[str, Any], default_init: str | None
+) -> tuple[CtcConfig, dict[str, str]]:
     values = copy.deepcopy(document.tree)
     ignored = {}
     for key in sorted(values.keys() - CtcConfig.model_fields.keys()):
@@ -62,7 +85,8 @@ def _read_own(document: Document, settings: Mapping[str, Any]) -> tuple[CtcConfi
             assign(values, key, manifest_list(value))
     for key, value in settings.items():
         assign(values, key, value)
-    return validate(CtcConfig, values, document), ignored
+    values["init"] = values.get("init") or default_init
+    return validate(FineTuningDraft if values["init"] else CtcConfig, values, document), ignored
 
 
 def _with_run_length(config: CtcConfig) -> CtcConfig:

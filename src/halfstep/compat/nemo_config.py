@@ -3,33 +3,28 @@
 from collections.abc import Mapping
 from typing import Any
 
-from halfstep.compat import nemo_data, nemo_model, nemo_optim, nemo_trainer, nemo_vocabulary
+from halfstep.compat import nemo_data, nemo_fine_tuning, nemo_model, nemo_optim, nemo_trainer, nemo_vocabulary
 from halfstep.compat.nemo_kinds import refuse_other_kinds
 from halfstep.compat.nemo_translation import SWITCHED_OFF, Block, Translation
 from halfstep.config.ctc import CtcConfig
 from halfstep.config.document import Document, Problem, join, overlap
+from halfstep.config.fine_tuning import FineTuningDraft
 
 _MODEL_SECTIONS = ("encoder", "preprocessor", "train_ds", "JasperEncoder")
 _LOSS_PER = {"mean_batch": "utterance", "mean_volume": "token", "mean": "utterance_token", "sum": "batch"}
-_REFUSED = {
-    "init_from_nemo_model init_from_pretrained_model init_from_ptl_ckpt restore_from_path pretrained_model": (
-        "starting from a trained model"
-    ),
-}
 _MODEL_REFUSED = {
     "adapters": "adapters",
     "optim_param_groups": "optimizer settings for parts of a model",
     "variational_noise.std": "variational noise",
-    "freeze_updates.enabled": "freezing parts of a model",
     "interctc.loss_weights interctc.apply_at_layers": "intermediate CTC losses",
 }
 _MODEL_IGNORED = {
     "log_prediction": "sample transcripts are not logged while training",
     "skip_nan_grad": "a step whose gradients are not finite is always skipped",
     "compute_eval_loss": "the validation loss is always computed",
-    "nemo_version": "a new model computes its features as current NeMo does",
+    "nemo_version": "a new model computes its features as current NeMo does; --feature-style changes that",
     "target": "the kind of model follows from its sections",
-    "interctc variational_noise freeze_updates": SWITCHED_OFF,
+    "interctc variational_noise": SWITCHED_OFF,
 }
 
 
@@ -50,7 +45,9 @@ def prepare(document: Document) -> None:
         document.tree.setdefault("name", document.tree.pop("model"))
 
 
-def translate(document: Document, flags: Mapping[str, Any]) -> tuple[CtcConfig, dict[str, str]]:
+def translate(
+    document: Document, flags: Mapping[str, Any], default_init: str | None
+) -> tuple[CtcConfig, dict[str, str]]:
     """The config, and the document's keys that have no effect on it."""
     translation = Translation(document, flags)
     root = translation.open("")
@@ -58,6 +55,9 @@ def translate(document: Document, flags: Mapping[str, Any]) -> tuple[CtcConfig, 
     is_flat = any(document.has(name) for name in _MODEL_SECTIONS)
     model = translation.open("model", "") if is_flat else root.child("model", strict=False)
 
+    translation.put("init", default_init)
+    nemo_fine_tuning.translate_start(root, model)
+    nemo_fine_tuning.translate_freezing(root, model)
     decoder = nemo_model.translate_model(model, model)
     nemo_model.translate_masks(model)
     splits = nemo_data.translate_data(model)
@@ -67,7 +67,7 @@ def translate(document: Document, flags: Mapping[str, Any]) -> tuple[CtcConfig, 
     nemo_optim.translate_optim(model)
     _translate_the_rest(root, model)
 
-    config = translation.finish(CtcConfig)
+    config = translation.finish(FineTuningDraft if translation.is_fine_tuning else CtcConfig)
     translation.report()
     in_file_order = sorted(translation.ignored.items(), key=lambda item: document.lines.get(item[0], 0))
     return config.spelled_as(translation.spellings), dict(in_file_order)
@@ -77,10 +77,7 @@ def _translate_the_rest(root: Block, model: Block) -> None:
     model.put("loss_per", model.choose("ctc_reduction", _LOSS_PER), "ctc_reduction")
     model.refuse_if_on(_MODEL_REFUSED)
     model.ignore_all(_MODEL_IGNORED)
-    root.refuse_if_on(_REFUSED)
-    model.refuse_if_on(_REFUSED)
     root.ignore("hydra", "halfstep does not run under Hydra")
-    root.ignore("init_strict", "the model starts from new weights")
 
     root.copy("", {"seed model.seed trainer.seed": "seed"})
 

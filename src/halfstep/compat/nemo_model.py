@@ -58,16 +58,17 @@ def translate_model(model: Block, head: Block) -> Block:
     """Fill in `model.*`. Returns the decoder's section in `head`, whose vocabulary is left to the caller."""
     inputs = None
     preprocessor = model.child("preprocessor AudioToMelSpectrogramPreprocessor AudioPreprocessing")
-    if preprocessor.expect_class("AudioToMelSpectrogramPreprocessor", "AudioPreprocessing"):
+    if model.translation.is_fine_tuning and not preprocessor.exists:
+        model.copy(_FEATURES, {"sample_rate": "sample_rate"})
+    elif preprocessor.expect_class("AudioToMelSpectrogramPreprocessor", "AudioPreprocessing"):
         inputs = _translate_features(preprocessor, model)
     width = _translate_encoder(model.child("encoder JasperEncoder"), inputs)
 
     decoder = head.child("decoder JasperDecoderForCTC")
     if decoder.expect_class("ConvASRDecoder", "JasperDecoderForCTC"):
         decoder.derived("feat_in", width, "the encoder")
-        decoder.put(
-            "model.head_init", decoder.choose("init_mode", INITIALIZERS, "xavier_uniform"), "init_mode"
-        )
+        initializer = decoder.choose("init_mode", INITIALIZERS, "xavier_uniform")
+        decoder.put("model.head_init", initializer, "init_mode")
         if not decoder.get("add_blank", bool, True):
             decoder.refuse("add_blank", "CTC needs a blank class. Set this to true.")
 
@@ -106,9 +107,11 @@ def translate_masks(model: Block) -> None:
 def _translate_encoder(encoder: Block, inputs: int | None) -> int | None:
     name = encoder.class_name("ConformerEncoder" if encoder.peek("jasper") is None else "ConvASREncoder")
     if not encoder.exists:
-        encoder.refuse_whole(
-            "this section is missing, as in a config for fine-tuning. Give --init MODEL, or add an encoder."
-        )
+        if not encoder.translation.is_fine_tuning:
+            encoder.refuse_whole(
+                "this section is missing, as in a config for fine-tuning. Name a model to start from, with "
+                "--init MODEL or init_from_nemo_model=MODEL, or add an encoder."
+            )
     elif name not in _ENCODERS:
         encoder.refuse_whole(
             f"halfstep does not support {name}. Use ConvASREncoder (Jasper, QuartzNet, Citrinet) or "

@@ -71,6 +71,10 @@ class Translation:
         if spelled:
             self.spellings[key] = spelled
 
+    @property
+    def is_fine_tuning(self) -> bool:
+        return bool(self.setting("init"))
+
     def finish(self, schema: type[Schema], section: str = "") -> Schema:
         """Account for the keys that nothing asked for, then check the settings under `section`."""
         for key in list(self._left_over()):

@@ -9,18 +9,52 @@ _Place = tuple[Block, str]
 def translate_vocabulary(root: Block, model: Block, decoder: Block, splits: dict[str, Block]) -> None:
     in_effect = [(decoder, "vocabulary"), *((split, "labels") for split in splits.values())]
     shared = [(model, "labels"), (root, "labels")]
-    tokenizer = model.child("tokenizer")
-    if tokenizer.exists:
+    tokenizer, new_labels = model.child("tokenizer"), model.child("char_labels")
+    others = [*in_effect, *shared, (decoder, "num_classes")]
+    if _is_switched_on(new_labels, "update_labels", "labels", default=False):
+        if tokenizer.peek("update_tokenizer"):
+            tokenizer.refuse("update_tokenizer", "update_labels is on too. Switch one of the two off.")
+        tokenizer.ignore(" ".join(tokenizer.names()), "char_labels gives the vocabulary")
+        _translate_new_labels(new_labels)
+        _ignore(others, "char_labels gives the vocabulary")
+    elif tokenizer.exists and _is_switched_on(tokenizer, "update_tokenizer", "dir", default=True):
         _translate_tokenizer(tokenizer)
-        for block, name in [*in_effect, *shared, (decoder, "num_classes")]:
-            block.ignore(name, "the tokenizer gives the vocabulary")
+        _ignore(others, "the tokenizer gives the vocabulary")
     elif labels := _translate_labels(in_effect, shared):
         decoder.derived("num_classes", len(labels), "the list of labels")
+    elif model.translation.is_fine_tuning:
+        decoder.ignore("num_classes", "it follows from the vocabulary")
     else:
         decoder.ignore("num_classes", "the labels are learnt from the training text")
         model.translation.notes.append(
             "the config lists no labels, so they are learnt from the training text"
         )
+
+
+def _ignore(places: list[_Place], reason: str) -> None:
+    for block, name in places:
+        block.ignore(name, reason)
+
+
+def _is_switched_on(section: Block, switch: str, content: str, *, default: bool) -> bool:
+    """A config for fine-tuning says whether each kind of vocabulary is to replace the model's."""
+    if default and not section.translation.is_fine_tuning:
+        section.ignore(switch, "the model is new, so it has no vocabulary to keep")
+        return True
+    if section.get(switch, bool, default):
+        return True
+    section.ignore(" ".join(section.names()), f"{switch} is off")
+    if section.peek(content) not in OFF and not section.is_overridden(content):
+        section.translation.notes.append(f"{section.spelling(content)} has no effect: {switch} is off")
+    return False
+
+
+def _translate_new_labels(section: Block) -> None:
+    labels = None if section.take("labels") in OFF else section.get("labels", list[str])
+    section.put("vocabulary.kind", "characters", "update_labels")
+    section.put("vocabulary.labels", labels, "labels")
+    section.put("vocabulary.learn", not labels, "update_labels")
+    section.translation.spellings["vocabulary"] = section.spelling("labels")
 
 
 def _check_tokenizer_type(tokenizer: Block) -> None:
@@ -38,13 +72,16 @@ def _translate_tokenizer(tokenizer: Block) -> None:
     _check_tokenizer_type(tokenizer)
     tokenizer.ignore("vocab_path spe_tokenizer_vocab", "the SentencePiece model holds the vocabulary")
     tokenizer.ignore("hf_kwargs", "it applies to WordPiece tokenizers only")
-    tokenizer.ignore("update_tokenizer", "the model is new, so it has no tokenizer to keep")
     tokenizer.ignore("model_path", "it names a file inside a .nemo archive")
     names = "dir" if str(tokenizer.peek("model_path")).startswith("nemo:") else "model_path dir"
     path = None if tokenizer.take(names) in OFF else tokenizer.get(names, str)
     tokenizer.put("vocabulary.kind", "sentencepiece", "type")
     tokenizer.put("vocabulary.path", path, names if path else "dir")
-    if tokenizer.translation.setting("vocabulary.path") is None:
+    if tokenizer.translation.setting("vocabulary.path") is not None:
+        return
+    if tokenizer.translation.is_fine_tuning:
+        tokenizer.put("vocabulary.learn", bool(tokenizer.peek("update_tokenizer")), "update_tokenizer")
+    else:
         tokenizer.translation.notes.append(
             f"{tokenizer.spelling('dir')} is not set, so a SentencePiece tokenizer of up to 1,024 pieces "
             "is learnt from the training text"

@@ -57,6 +57,25 @@ class VocabularyConfig(Section):
     algorithm: Literal["unigram", "bpe", "word"] = "unigram"
     size: PositiveInt = 1024
     """The most pieces to learn; fewer if the text has too few."""
+    learn: bool = False
+    """Learn it from the training text, even if one is given here or the run's `init` has one."""
+
+    @property
+    def is_given(self) -> bool:
+        return not self.learn and (self.labels if self.kind == "characters" else self.path) is not None
+
+    @property
+    def is_decided(self) -> bool:
+        """Whether it owes nothing to the run's `init`, not even its kind."""
+        return self.is_given or (self.learn and "kind" in self.model_fields_set)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_kind(cls, values: object) -> object:
+        """Labels or a path say which kind is meant."""
+        if not isinstance(values, dict) or not (values.get("labels") or values.get("path")):
+            return values
+        return {"kind": "characters" if values.get("labels") else "sentencepiece", **values}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -104,8 +123,20 @@ class SpeechData(Section):
     """Ignore case and punctuation when comparing transcripts."""
 
 
+class FreezeConfig(Section):
+    """What keeps the values that it has in the run's `init`."""
+
+    encoder: bool = False
+    """All of its weights and statistics, so that only the head learns."""
+    batch_norm: bool = False
+    """The running statistics, scale and shift of each batch norm."""
+
+
 class CtcConfig(TrainingConfig):
     task: Literal["ctc"] = "ctc"
+    init: str | None = None
+    """A trained model to start from. It decides the architecture and the features."""
+    freeze: FreezeConfig = FreezeConfig()
     model: CtcModelConfig
     vocabulary: VocabularyConfig = VocabularyConfig()
     data: SpeechData = SpeechData()
@@ -113,3 +144,9 @@ class CtcConfig(TrainingConfig):
     loss_per: Literal["utterance", "token", "utterance_token", "batch"] = "utterance"
     """What the summed loss is divided by. `utterance_token` averages each utterance's loss per token;
     `batch` averages the sums of the micro-batches."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.freeze.encoder or self.freeze.batch_norm) and not self.init:
+            raise ValueError("only a trained model can be frozen; give --init MODEL, or freeze nothing")
+        return self

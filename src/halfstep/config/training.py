@@ -135,6 +135,10 @@ class TrainingConfig(Section):
 
     _spellings: dict[str, str] = PrivateAttr(default_factory=dict)
 
+    @property
+    def spellings(self) -> dict[str, str]:
+        return self._spellings
+
     def spelling(self, key: str) -> str:
         """What the user's own file calls the setting with this dotted key, for messages."""
         return self._spellings.get(key, key)

@@ -12,9 +12,12 @@ from halfstep.messages import counted, listed, note, warn
 
 _MOST_CHARACTERS_SHOWN = 40
 _MANY_CLIPS = 0.05
+_TEXT_REMEDY = "Rewrite the text (numbers as words), extend the vocabulary, or give none to have one learnt."
 
 
-def check_text(clips: Sequence[Clip], vocabulary: Vocabulary, *, name: str) -> None:
+def check_text(
+    clips: Sequence[Clip], vocabulary: Vocabulary, *, name: str, remedy: str = _TEXT_REMEDY
+) -> None:
     """Report what the vocabulary changes or loses, and refuse text that is mostly lost."""
     unknown: Counter[str] = Counter()
     affected: list[Clip] = []
@@ -44,7 +47,6 @@ def check_text(clips: Sequence[Clip], vocabulary: Vocabulary, *, name: str) -> N
         f"the vocabulary lacks {share:.1%} of the characters of the {name} text, in "
         f"{counted(len(affected), 'clip')} (first at {affected[0].utterance.where}): {_tally(unknown)}."
     )
-    remedy = "Rewrite the text (numbers as words), extend the vocabulary, or give none to have one learnt."
     if share > 0.5:
         raise UserError(f"{message} Most of the text would be lost. {remedy}")
     warn(f"{message} The model cannot learn to write them. {remedy}")

@@ -168,9 +168,9 @@ def load_vocabulary(folder: Path, description: Mapping[str, Any]) -> Vocabulary:
 
 def build_vocabulary(config: VocabularyConfig, texts: Iterable[str]) -> Vocabulary:
     """The vocabulary that the config gives, or else one learnt from the training text."""
-    if config.kind == "characters" and config.labels is not None:
+    if config.is_given and config.kind == "characters" and config.labels is not None:
         return CharacterVocabulary(config.labels)
-    if config.kind == "sentencepiece" and config.path is not None:
+    if config.is_given and config.path is not None:
         remedy = "Name a SentencePiece model or its folder, or name none to have one learnt from the text."
         return read_tokenizer(Path(config.path).expanduser(), remedy)
     sentences = [sentence for sentence in map(tidy, texts) if sentence]

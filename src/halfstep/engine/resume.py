@@ -14,7 +14,7 @@ from halfstep.messages import listed, say, warn
 
 Config = TypeVar("Config", bound=TrainingConfig)
 
-_FIXED = ("task", "model", "vocabulary", "optimizer.name", "optimizer.amsgrad")
+_FIXED = ("task", "model", "vocabulary", "freeze", "optimizer.name", "optimizer.amsgrad")
 """Settings that the saved tensors depend on."""
 _HARMLESS = (
     *("name", "output", "data.workers", "vocabulary.path"),

@@ -17,6 +17,8 @@ class BatchNorm(nn.Module):
 
     running_mean: Tensor
     running_var: Tensor
+    is_frozen = False
+    """Use the running statistics in training too."""
 
     def __init__(self, channels: int, eps: float) -> None:
         super().__init__()
@@ -28,7 +30,7 @@ class BatchNorm(nn.Module):
         self.seen: list[tuple[int, Tensor, Tensor]] = []
 
     def forward(self, x: Tensor, layout: Layout) -> Normed:
-        if not self.training:
+        if self.is_frozen or not self.training:
             return fixed_norm(
                 x, layout, self.running_mean, self.running_var, self.weight, self.bias, self.eps
             )

@@ -12,6 +12,10 @@ from halfstep.messages import note
 from halfstep.models.ctc import CtcNetwork
 
 ASSUMED_CHARACTERS = 28
+_FINE_TUNING_REMEDY = (
+    "Add --new-vocabulary to learn one from the training text (symbols that the model has keep their "
+    "weights), or rewrite the text."
+)
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,9 @@ def open_corpus(config: CtcConfig, vocabulary: Vocabulary | None = None) -> tupl
     vocabulary = vocabulary or build_vocabulary(
         config.vocabulary, (clip.utterance.text or "" for clip in train)
     )
+    remedy = {"remedy": _FINE_TUNING_REMEDY} if config.init and not config.vocabulary.learn else {}
     for name, split in {"train": train, "val": val, "test": test}.items():
-        check_text(split, vocabulary, name=name)
+        check_text(split, vocabulary, name=name, **remedy)
     if not data.val.manifests and data.val.limit_batches != 0:
         train, val = hold_out(train, data.hold_out)
     if not val:
@@ -62,11 +67,9 @@ def open_corpus(config: CtcConfig, vocabulary: Vocabulary | None = None) -> tupl
     return network, SpeechCorpus(vocabulary, train, val, test)
 
 
-def network_without_data(config: CtcConfig) -> CtcNetwork:
+def network_without_data(config: CtcConfig, vocabulary: Vocabulary | None = None) -> CtcNetwork:
     """For checking a config alone. A vocabulary that is still to be learnt is given its likely size."""
-    vocabulary = config.vocabulary
-    if (vocabulary.labels if vocabulary.kind == "characters" else vocabulary.path) is not None:
-        return CtcNetwork(config.model, len(build_vocabulary(vocabulary, []).symbols))
-    return CtcNetwork(
-        config.model, ASSUMED_CHARACTERS if vocabulary.kind == "characters" else vocabulary.size
-    )
+    settings = config.vocabulary
+    if vocabulary or settings.is_given:
+        return CtcNetwork(config.model, len((vocabulary or build_vocabulary(settings, [])).symbols))
+    return CtcNetwork(config.model, ASSUMED_CHARACTERS if settings.kind == "characters" else settings.size)

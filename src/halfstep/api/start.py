@@ -1,0 +1,43 @@
+"""Finding the model that a run starts from."""
+
+from pathlib import Path
+
+from halfstep.api.loading import find_model, read_model
+from halfstep.compat.configs import LoadedConfig
+from halfstep.config.ctc import CtcConfig
+from halfstep.config.document import lookup
+from halfstep.config.features import FEATURE_STYLES
+from halfstep.config.fine_tuning import settle
+from halfstep.data.sources import Source
+from halfstep.data.vocabulary import SentencePieceVocabulary
+from halfstep.errors import UserError
+from halfstep.messages import say
+from halfstep.tasks.fine_tuning import Start
+from halfstep.tasks.recognizer import read_recognizer
+
+
+def find_start(
+    loaded: LoadedConfig, checkpoint: Path | None, tokenizer: Source | None
+) -> tuple[CtcConfig, Start | None]:
+    """The settled config, and the run's own checkpoint if it has one, or else its `init`, or else nothing."""
+    config = loaded.config
+    if not config.init:
+        if tokenizer:
+            raise UserError(
+                "--tokenizer supplies the tokenizer that the checkpoint of --init lacks, and there is no "
+                f"--init. To train with a tokenizer, set {config.spelling('vocabulary.path')}."
+            )
+        return config, Start(*read_recognizer(checkpoint)) if checkpoint else None
+    start = Start(*read_recognizer(checkpoint)) if checkpoint else _read_init(config, config.init, tokenizer)
+    kind = "sentencepiece" if isinstance(start.vocabulary, SentencePieceVocabulary) else "characters"
+    return settle(config, start.network.config, kind, loaded.document), start
+
+
+def _read_init(draft: CtcConfig, init: str, tokenizer: Source | None) -> Start:
+    edges = lookup(draft.model, "features.edges")
+    style = next((style for style, meant in FEATURE_STYLES.items() if meant == edges), None)
+    start = Start(
+        *read_model(find_model(init), tokenizer, style, needs_tokenizer=not draft.vocabulary.is_decided)
+    )
+    say(f"starting from the weights of {init}, with a new optimizer and schedule")
+    return start

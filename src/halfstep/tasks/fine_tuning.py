@@ -1,0 +1,71 @@
+"""Taking over a trained recogniser's weights, perhaps for another vocabulary, and freezing some of them."""
+
+import unicodedata
+from dataclasses import dataclass
+
+import torch
+
+from halfstep.config.ctc import FreezeConfig
+from halfstep.data.vocabulary import Vocabulary
+from halfstep.messages import counted, note, say
+from halfstep.models.ctc import CtcNetwork
+from halfstep.nn.norms import BatchNorm
+
+
+@dataclass(frozen=True)
+class Start:
+    """The model that a run starts from."""
+
+    network: CtcNetwork
+    vocabulary: Vocabulary
+
+    def report(self, vocabulary: Vocabulary) -> None:
+        symbols, shared = len(vocabulary.symbols), len(self._shared_classes(vocabulary)) - 1
+        if vocabulary.symbols == self.vocabulary.symbols:
+            say(f"vocabulary: the model's own {counted(symbols, 'symbol')}")
+        else:
+            say(
+                f"vocabulary: {counted(symbols, 'symbol')} in place of the model's "
+                f"{len(self.vocabulary.symbols):,}; {shared:,} of them and blank keep their weights"
+            )
+
+    @torch.no_grad()
+    def fill(self, network: CtcNetwork, vocabulary: Vocabulary) -> None:
+        """The head's rows for new symbols stay as they were drawn."""
+        shared, trained = self._shared_classes(vocabulary), self.network.state_dict()
+        for name, weight in network.state_dict().items():
+            if name.startswith("head."):
+                weight[list(shared)] = trained[name][list(shared.values())].to(weight)
+            else:
+                weight.copy_(trained[name])
+
+    def _shared_classes(self, vocabulary: Vocabulary) -> dict[int, int]:
+        """For each class of `vocabulary` that the trained model has too, its number there."""
+        old, new = self.vocabulary.symbols, vocabulary.symbols
+        if old == new:  # which may list a symbol twice
+            return {number: number for number in range(len(new) + 1)}
+        numbers = {_written(symbol): number for number, symbol in reversed(list(enumerate(old)))}
+        shared = {number: numbers[_written(s)] for number, s in enumerate(new) if _written(s) in numbers}
+        return shared | {len(new): len(old)}
+
+
+def _written(symbol: str) -> str:
+    """So that characters and pieces can be matched with each other."""
+    return unicodedata.normalize("NFC", symbol.replace("▁", " "))
+
+
+def freeze(network: CtcNetwork, config: FreezeConfig) -> None:
+    """A frozen norm uses its running statistics and keeps them. Dropout still applies."""
+    if not (config.encoder or config.batch_norm):
+        return
+    norms = [module for module in network.encoder.modules() if isinstance(module, BatchNorm)]
+    for norm in norms:
+        norm.requires_grad_(False).is_frozen = True
+    if config.encoder:
+        network.encoder.requires_grad_(False)
+    elif not norms:
+        note("freeze.batch_norm has no effect, as the model has no batch norms")
+        return
+    learning = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
+    frozen = "the encoder" if config.encoder else counted(len(norms), "batch norm")
+    say(f"frozen: {frozen}, which leaves {learning:,} parameters to train")
