@@ -171,3 +171,15 @@ def test_weights_that_overflowed_are_never_saved(train, tmp_path):
     with pytest.raises(halfstep.TrainingError, match="not saved"):
         train("optimizer={name: sgd, lr: 3e38, weight_decay: 100}", max_steps=1)
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_a_model_whose_validation_is_not_finite_is_neither_saved_nor_published(train, tmp_path, said):
+    with pytest.raises(halfstep.TrainingError, match="final model gives NaN"):
+        train("optimizer.lr=1e30", max_steps=1)
+    assert "validation after step 1 is not finite" in said.text and not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_tf32_is_switched_on_for_a_while_only():
+    with precision.fast_fp32(torch.device("cuda")):
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert torch.get_float32_matmul_precision() == "highest" and not torch.backends.cuda.matmul.allow_tf32

@@ -1,5 +1,6 @@
 """The one training loop."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -14,7 +15,7 @@ from halfstep.engine.saver import Saver
 from halfstep.engine.skips import SkipWatch
 from halfstep.engine.stopping import StopRequest, stop_requests
 from halfstep.engine.trainer import StepResult, Trainer
-from halfstep.errors import Stopped
+from halfstep.errors import Stopped, TrainingError
 from halfstep.messages import warn
 from halfstep.observe.display import RunDisplay, describe
 from halfstep.observe.metrics import MetricLog
@@ -49,8 +50,7 @@ class Loop(Generic[Batch]):
         ):
             while progress.step < self.total:
                 self._step(loaded)
-                if stop.by or not self._skips.is_failing:
-                    self._validate_and_save(stop)
+                self._validate_and_save(stop)
             chosen = self._saver.choose_model()
             if self.task.test is not None:
                 self._saver.load_weights(chosen)
@@ -80,20 +80,34 @@ class Loop(Generic[Batch]):
         self._log.write(step, row | self._speed.metrics(self.task.size_unit))
         self._speed = SpeedWindow()
 
-    def _validate_and_save(self, stop: StopRequest) -> None:
+    def _validate(self) -> bool:
+        """Whether the result is finite."""
+        if self.task.val is None:
+            return True
         step, validations = self.progress.step, self.progress.validations
-        is_milestone = self.outline.validates_after(step)
-        if is_milestone and self.task.val is not None:
-            validations[step] = self._measure("val", self.task.val)
-            if not self._has_warned and (warning := self.task.review(list(validations.values()))):
-                self._has_warned = True
-                warn(warning)
+        validations[step] = self._measure("val", self.task.val)
+        if not (is_finite := all(map(math.isfinite, validations[step].values()))):
+            warn(f"the validation after step {step:,} is not finite. {self._skips.advice}")
+        elif not self._has_warned and (warning := self.task.review(list(validations.values()))):
+            self._has_warned = True
+            warn(warning)
+        return is_finite
+
+    def _validate_and_save(self, stop: StopRequest) -> None:
+        """Weights that may be beyond repair are not saved, so that they displace no earlier checkpoint."""
+        step, is_healthy = self.progress.step, not self._skips.is_failing
+        if is_milestone := is_healthy and self.outline.validates_after(step):
+            is_healthy = self._validate()
+        if not is_healthy and step == self.total:
+            raise TrainingError(
+                "the final model gives NaN, so it is not saved. Earlier checkpoints are kept."
+            )
         signal = stop.by  # read once: one that arrives after the decision to save must wait a step
-        if is_milestone or signal or self._saver.is_due:
+        if is_healthy and (is_milestone or signal or self._saver.is_due):
             self._saver.save()
         if signal and step < self.total:
             remedy = f"To go on, run the same command with --out {self.folder.path}"
-            raise Stopped(f"stopped and saved after step {step:,}. {remedy}", signal)
+            raise Stopped(f"stopped {'and saved ' * is_healthy}after step {step:,}. {remedy}", signal)
 
     def _measure(self, name: str, feed: Feed[Batch]) -> Metrics:
         metrics = self.trainer.evaluate(feed, self.workers)

@@ -42,8 +42,8 @@ class Outline:
         config, schedule, total = self.config, self.schedule, self.total_steps
         spelling, lr = config.spelling, config.optimizer.lr
         say(
-            f"schedule: {counted(total, 'step')} ({total / self.steps_per_epoch:,.4g} epochs of "
-            f"{self.steps_per_epoch:,}), {config.optimizer.name}, {config.schedule.name}, "
+            f"schedule: {counted(total, 'step')} ({self.steps_per_epoch:,} in an epoch), "
+            f"{config.optimizer.name}, {config.schedule.name}, "
             f"{counted(schedule.warmup, 'warm-up step')}, peak learning rate {schedule.peak:.3g}"
         )
         if max(self._limits) < math.inf and self._limits[0] != self._limits[1]:

@@ -1,6 +1,7 @@
 """Choosing the device, and the type that the model computes in."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -30,12 +31,25 @@ class Precision:
 
 def choose_device(wanted: DeviceName) -> torch.device:
     if wanted != "cpu" and torch.cuda.is_available():
-        torch.backends.cuda.matmul.fp32_precision = "tf32"
         return torch.device("cuda", torch.cuda.current_device())
     if wanted == "cuda":
         note("a GPU was asked for, but PyTorch finds none. Running on the CPU.")
     machine.keep_freed_memory()
     return torch.device("cpu")
+
+
+@contextmanager
+def fast_fp32(device: torch.device) -> Iterator[None]:
+    """TF32 for a GPU's matrix products. The setting is the whole process's, so it is put back."""
+    if device.type != "cuda":
+        yield
+        return
+    matmul = torch.backends.cuda.matmul
+    previous, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = previous
 
 
 def device_name(device: torch.device) -> str:
@@ -51,20 +65,19 @@ def _fast_types(device: torch.device) -> list[str]:
 
 
 def choose_precision(wanted: PrecisionName, device: torch.device, kept: str | None = None) -> Precision:
-    """`kept` is the type of the run that is being resumed. It stays, unless this device is slow at it."""
+    """`kept` is the type of the run that is being resumed. Only a type asked for exactly replaces it."""
     fast, where = _fast_types(device), device_name(device)
     best, name = (fast or ["fp32"])[0], wanted.removeprefix("prefer-")
-    if wanted not in _DTYPES and kept in ("fp32", *fast):
+    if kept and wanted not in _DTYPES:
         choice = Precision(kept, "as when the run began")
     elif wanted == "auto":
         choice = Precision(best, f"the fastest safe type on {where}")
-    elif name in fast or name in ("fp32", "fp64"):
+    elif wanted in _DTYPES or name in fast:
         choice = Precision(name, "as asked")
-    elif wanted.startswith("prefer-"):
-        choice = Precision(best, f"the config asks for {name}, which is slower on {where}")
     else:
-        warn(f"{where} has no fast {name}, so this can be many times slower than with --precision auto.")
-        choice = Precision(name, "as asked")
+        choice = Precision(best, f"the config asks for {name}, which is slower on {where}")
+    if choice.name not in ("fp32", "fp64", *fast):
+        warn(f"{where} has no fast {choice.name}, so this can be many times slower than --precision {best}.")
     if choice.name == "fp32" and device.type == "cuda" and "bf16" in fast:
         return Precision("fp32", f"{choice.reason}; matrix products use TF32")
     return choice

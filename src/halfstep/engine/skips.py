@@ -21,7 +21,6 @@ class SkipWatch(Generic[Batch]):
 
     @property
     def is_failing(self) -> bool:
-        """The weights may be beyond repair, so they should not displace earlier checkpoints."""
         return self._in_a_row >= _SUSPICIOUS
 
     def record(self, result: StepResult, micro_batches: Sequence[Batch]) -> None:
@@ -44,10 +43,15 @@ class SkipWatch(Generic[Batch]):
         if not any(micro.count for micro in micro_batches):
             return "the training data can no longer be read, so the run stops. The warnings name the files."
         place, micro = self.trainer.locate_overflow(micro_batches)
-        safer = {"fp16": "--precision bf16 or fp32, or ", "bf16": "--precision fp32, or "}
         return (
             f"the run stops after {counted(self._in_a_row, 'step')} that were not finite, up to step "
-            f"{self.progress.step:,}. The first overflow is in {place}. Earlier checkpoints are kept. Try "
-            f"{safer.get(self.trainer.precision.name, '')}a lower {self.config.spelling('optimizer.lr')}. "
-            f"The batch was:{listed(micro.sources, 64)}"
+            f"{self.progress.step:,}. The first overflow is in {place}. Earlier checkpoints are kept. "
+            f"{self.advice} The batch was:{listed(micro.sources, 64)}"
+        )
+
+    @property
+    def advice(self) -> str:
+        safer = {"fp16": "--precision bf16 or fp32, or ", "bf16": "--precision fp32, or "}
+        return (
+            f"Try {safer.get(self.trainer.precision.name, '')}a lower {self.config.spelling('optimizer.lr')}."
         )

@@ -14,7 +14,7 @@ from halfstep.config.training import TrainingConfig
 from halfstep.data.prefetch import prefetched
 from halfstep.engine.optimizers import build_optimizer
 from halfstep.engine.overflow import first_overflow
-from halfstep.engine.precision import LossScale, Precision
+from halfstep.engine.precision import LossScale, Precision, fast_fp32
 from halfstep.nn.norms import BatchNorm, take_statistics, update_running_statistics
 from halfstep.tasks.task import Batch, Feed, Metrics, Task
 
@@ -41,7 +41,7 @@ class Trainer(Generic[Batch]):
     def __init__(
         self, task: Task[Batch], config: TrainingConfig, device: torch.device, precision: Precision
     ) -> None:
-        self.task, self.config, self.precision = task, config.trainer, precision
+        self.task, self.config, self.device, self.precision = task, config.trainer, device, precision
         self.model = task.model.to(device, precision.weight_dtype)
         self.weights = {
             name: weight for name, weight in self.model.named_parameters() if weight.requires_grad
@@ -75,8 +75,9 @@ class Trainer(Generic[Batch]):
         return self.task.loss(micro, self.precision.dtype) / divide_by
 
     def _forward_backward(self, micro: Batch, divide_by: float, scale: float) -> Tensor:
-        loss = self._loss(micro, divide_by)
-        (loss * scale).backward()
+        with fast_fp32(self.device):
+            loss = self._loss(micro, divide_by)
+            (loss * scale).backward()
         return loss.detach()
 
     def locate_overflow(self, micro_batches: Sequence[Batch]) -> tuple[str, Batch]:

@@ -26,9 +26,12 @@ def add_and_norm(
 ) -> tuple[Tensor, Tensor]:
     """The sum, and its layer norm in `dtype`."""
     kinds = {dtype, dtype if branch is None else branch.x.dtype}
-    if native.handles(stream) and stream.dtype == torch.float32 and kinds <= {torch.float32, torch.bfloat16}:
+    exact = [stream, weight, bias, *([] if branch is None or branch.bias is None else [branch.bias])]
+    is_exact = all(each.dtype == torch.float32 and each.shape[-1] == stream.shape[1] for each in exact)
+    if native.handles(stream) and is_exact and kinds <= {torch.float32, torch.bfloat16}:
         if branch is None:
             return _AddAndNorm.apply((eps, 1.0, 0.0, 0, dtype), stream, None, None, weight, bias)
+        assert branch.x.shape == stream.shape
         settings = (eps, float(branch.gain), float(branch.rate), draw_seed() if branch.rate else 0, dtype)
         return _AddAndNorm.apply(settings, stream, branch.x, branch.bias, weight, bias)
     if branch is not None:

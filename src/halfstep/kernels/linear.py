@@ -15,7 +15,9 @@ _FEWEST_ROWS = 64
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """[rows, in] @ [out, in]ᵀ + bias, in the type of `x`."""
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-    return _Linear.apply(x, weight, bias) if is_ours_faster(x) else F.linear(x, weight, bias)
+    if is_ours_faster(x) and x.shape[1:] == weight.shape[1:]:
+        return _Linear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 def linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, for_x: bool) -> tuple[Tensor | None, Tensor]:

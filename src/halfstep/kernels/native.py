@@ -47,7 +47,8 @@ def _default() -> str:
     if not available:
         note(
             "the tuned CPU kernels were not built, so slower plain PyTorch operations stand in. "
-            "Install gcc or clang, then install halfstep again."
+            "Install gcc or clang, then run `make -B install` (or `pip install --force-reinstall --no-deps "
+            ".`)."
         )
     return available[0] if available else PLAIN
 

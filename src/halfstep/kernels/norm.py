@@ -118,7 +118,12 @@ def activate(
         return activate([activate(branches, layout)], layout, activation, rate)
     assert isinstance(layout, PackedLayout)
     shift = reduce(torch.add, (branch.shift for branch in pending))
-    factors = [factor.expand(len(layout), -1) for factor in (shift, *(branch.scale for branch in pending))]
+    first = pending[0].x
+    assert all((branch.x.dtype, branch.x.shape) == (first.dtype, first.shape) for branch in pending)
+    factors = [
+        factor.float().expand(len(layout), first.shape[1])
+        for factor in (shift, *(branch.scale for branch in pending))
+    ]
     settings = (_FUSED_ACTIVATIONS.index(activation), float(rate), draw_seed() if rate else 0, layout.offsets)
     return _Activate.apply(settings, *factors, *(branch.x for branch in pending))
 
