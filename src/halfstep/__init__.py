@@ -8,18 +8,37 @@ from halfstep.errors import TrainingError, UserError
 if TYPE_CHECKING:
     from halfstep.api.exporting import export
     from halfstep.api.loading import load
-    from halfstep.api.training import check, train
+    from halfstep.api.training import Run, check, train
+    from halfstep.tasks.recognizer import Recognizer, Transcript
 
-__all__ = ["TrainingError", "UserError", "check", "export", "load", "train"]
+__all__ = [
+    "Recognizer",
+    "Run",
+    "TrainingError",
+    "Transcript",
+    "UserError",
+    "check",
+    "export",
+    "load",
+    "train",
+]
 
 # Imported at first use, so that `halfstep --help` need not wait for PyTorch.
-_HOMES = {"load": "loading", "export": "exporting", "train": "training", "check": "training"}
+_HOMES = {
+    "load": "api.loading",
+    "export": "api.exporting",
+    "train": "api.training",
+    "check": "api.training",
+    "Run": "api.training",
+    "Recognizer": "tasks.recognizer",
+    "Transcript": "tasks.recognizer",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'halfstep' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"halfstep.api.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"halfstep.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -12,6 +12,7 @@ T = TypeVar("T")
 # Markup is off because messages quote users' text and paths.
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 logger = logging.getLogger("halfstep")
+show_bars = True
 
 
 class _ConsoleHandler(logging.Handler):
@@ -61,7 +62,7 @@ def progress_bar() -> Progress:
         transient=True,
         redirect_stdout=False,
         refresh_per_second=2,
-        disable=not (console.is_terminal and logger.isEnabledFor(logging.INFO)),
+        disable=not (show_bars and console.is_terminal and logger.isEnabledFor(logging.INFO)),
     )
 
 

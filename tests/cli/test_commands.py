@@ -48,6 +48,8 @@ def test_check_trains_nothing_and_lists_problems(halfstep, tones, tmp_path):
     for arguments in ([tones / "tiny.yaml", "--train", tmp_path / "bad.json"], [tmp_path / "bad.json"]):
         status, out, errors = halfstep("check", *arguments, "--json")
         assert status == 2 and "gone.wav" in json.loads(out)["problems"][0] and "line 1" in errors
+    assert halfstep("check", tones / "val.json", tmp_path / "bad.json")[0] == 2
+    assert halfstep("check", tones / "tiny.yaml", "output.monitor=val_foo")[0] == 2
     status, out, _ = halfstep("check", tones / "val.json")
     assert status == 0 and "utterances: 7" in out
 
@@ -79,7 +81,7 @@ def test_evaluate_and_transcribe(halfstep, trained, tones):
 def test_transcribe_finishes_the_rest_and_then_fails(halfstep, trained, tones):
     status, out, errors = halfstep("transcribe", trained.folder, "[red]gone.wav", tones / "val0.wav")
     first, second = out.splitlines()
-    assert status == 2 and first == "[unreadable: [red]gone.wav]" and second and "[red]gone.wav" in errors
+    assert status == 2 and first == "[failed: [red]gone.wav]" and second and "[red]gone.wav" in errors
 
 
 @pytest.mark.parametrize(

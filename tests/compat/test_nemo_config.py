@@ -21,7 +21,7 @@ def test_a_plain_config_needs_no_comment(load, said):
     assert loaded.config.vocabulary.labels == [" ", "a", "b"]
     assert loaded.config.data.train.manifests == loaded.config.data.val.manifests == []
     assert loaded.config.spelling("data.train.max_duration") == "model.train_ds.max_duration"
-    assert set(loaded.ignored) == {"model.dropout", "model.train_ds.pin_memory"}
+    assert set(loaded.ignored) == {"model.train_ds.pin_memory"}
     assert said.text == ""
 
 

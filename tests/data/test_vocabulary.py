@@ -97,7 +97,7 @@ def test_learning_is_lossless_repeatable_and_quiet(algorithm, capfd, said):
     assert [round_trip(vocabulary, text) for text in TEXTS] == TEXTS
     assert vocabulary.model == pieces(algorithm=algorithm).model
     assert "<s>" not in vocabulary.symbols
-    assert vocabulary.unknown("A DOG 77") == Counter("77")
+    assert vocabulary.unknown("A DOG 77") == ({"77": 1} if algorithm == "word" else {"7": 2})
     assert round_trip(vocabulary, "a 7 dog") == "a ⁇ dog"
     assert f"{len(vocabulary.symbols)} pieces" in said.text
     assert all(line.startswith("note:") for line in capfd.readouterr().err.splitlines())

@@ -125,3 +125,28 @@ def test_folders_that_are_not_ours_to_write(train, tmp_path):
         train(out="other/config.yaml/run")
     with RunFolder(tmp_path / "run").claimed(), pytest.raises(halfstep.UserError, match="another run"):
         train()
+
+
+def test_a_finished_run_without_whole_checkpoints_is_not_overwritten(train):
+    run = train()
+    for path in run.folder.rglob("optimizer.safetensors"):
+        path.unlink()
+    for out in ("run", "run/model"):
+        with pytest.raises(halfstep.UserError, match="would be overwritten"):
+            train(out=out, max_steps=1)
+
+
+def test_an_extension_that_was_stopped_leaves_the_finished_model(train, interrupted, said):
+    weights = (train().model / "model.safetensors").read_bytes()
+    interrupted(4, lambda: os.kill(os.getpid(), signal.SIGINT), "trainer.max_steps=50")
+    run = train()
+    assert run.steps == 8 and (run.model / "model.safetensors").read_bytes() == weights
+    assert halfstep.load(run.folder) and "step-00000012" in said.text
+    with pytest.raises(halfstep.UserError, match="already made 12 steps"):
+        train(max_steps=10)
+
+
+def test_scores_on_other_validation_data_do_not_compete(train, tones):
+    train("output={monitor: val_loss, mode: max}", max_steps=1)
+    run = train("output={monitor: val_loss, mode: max}", val=tones / "train.json", max_steps=5)
+    assert (run.folder / "checkpoints/best").resolve().name == "step-00000005"

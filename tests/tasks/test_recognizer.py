@@ -99,3 +99,30 @@ def test_a_damaged_model_folder_is_explained(trained, tmp_path, file, old, new, 
     path.write_bytes(path.read_bytes().replace(old, new))
     with pytest.raises(halfstep.UserError, match=message):
         halfstep.load(path.parent)
+
+
+def test_one_channel_can_be_picked(model, tones, tmp_path):
+    waves = [soundfile.read(tones / f"train{number}.wav", frames=7800)[0] for number in (0, 1)]
+    soundfile.write(tmp_path / "call.wav", np.stack(waves, axis=1), 16000)
+    for channel, wave in enumerate(waves):
+        soundfile.write(tmp_path / "side.wav", wave, 16000)
+        picked, alone = (
+            model.transcribe(tmp_path / "call.wav", channel=channel),
+            model.transcribe(tmp_path / "side.wav"),
+        )
+        assert picked[0].words == alone[0].words != []
+
+
+def test_overflow_in_fp16_falls_back_to_fp32_and_nan_there_is_an_error(model, trained, tones, said):
+    hot = halfstep.load(trained.model, device="cpu", precision="fp16")
+    layer = hot.network.encoder.blocks[0].layers[0]
+    for tensor, factor in [
+        (layer.conv.weight.data, 1e6),
+        (layer.norm.running_mean, 1e6),
+        (layer.norm.running_var, 1e12),
+    ]:
+        tensor *= factor
+    assert hot.transcribe(tones / "val0.wav")[0].text == model.transcribe(tones / "val0.wav")[0].text
+    assert "overflows in 16 bits" in said.text
+    layer.conv.weight.data *= 1e38
+    assert "gives NaN" in hot.transcribe(tones / "val0.wav")[0].error

@@ -9,6 +9,7 @@ from halfstep.config.features import FEATURE_STYLES, FeatureStyle
 from halfstep.config.training import DeviceName, PrecisionName
 from halfstep.config.validation import one_of
 from halfstep.data.sources import Source, as_list
+from halfstep.errors import UserError
 
 
 class RunFlags(TypedDict, total=False):
@@ -54,6 +55,16 @@ def settings_from(flags: RunFlags) -> dict[str, Any]:
             f"unexpected keyword argument {unknown[0]!r}; use {', '.join(RunFlags.__annotations__)}"
         )
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+    for name, least in {
+        "devices": 1,
+        "accumulate": 1,
+        "batch_size": 1,
+        "max_steps": 1,
+        "log_every": 1,
+        "seed": 0,
+    }.items():
+        if not isinstance(value := given.get(name, least), int) or value < least:
+            raise UserError(f"{name} is {value!r}; it must be a whole number, {least} or more.")
     for name in given.keys() & {"train", "val"}:
         given[name] = [path for paths in as_list(given[name]) for path in split_paths(paths)]
     if "init" in given:

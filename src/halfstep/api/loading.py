@@ -70,6 +70,11 @@ def _model_in(path: Path) -> Path:
     run = RunFolder(path)
     for folder in (path, run.model):
         if is_model_folder(folder):
+            if (newest := max(run.checkpoints.steps(), default=0)) > run.finished_step > 0:
+                note(
+                    f"this is the model that {path} finished with at step {run.finished_step:,}. "
+                    f"Its later training is in {run.checkpoints.path(newest)}"
+                )
             return folder
     if progress := run.checkpoints.newest():
         note(f"{path} is not finished, so its checkpoint of step {progress.step:,} is used")

@@ -1,6 +1,7 @@
 """The commands `evaluate`, `transcribe` and `export`."""
 
 import dataclasses
+import sys
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
@@ -8,6 +9,7 @@ from typer import Argument, Option
 import halfstep
 from halfstep.cli.options import (
     BatchSize,
+    Channel,
     Device,
     Devices,
     FeatureStyle,
@@ -27,6 +29,7 @@ def evaluate(
     model: Model,
     data: Annotated[list[str], Argument(metavar="DATA...", help="Manifests with transcripts.")],
     batch_size: BatchSize = None,
+    channel: Channel = None,
     clean_up: Annotated[bool, Option(help="Ignore case and punctuation on both sides.")] = True,
     device: Device = None,
     devices: Devices = None,
@@ -46,7 +49,7 @@ def evaluate(
         feature_style=feature_style,
     )
     manifests = [path for paths in data for path in split_paths(paths)]
-    scores = recognizer.evaluate(manifests, batch_size=batch_size, clean_up=clean_up)
+    scores = recognizer.evaluate(manifests, batch_size=batch_size, channel=channel, clean_up=clean_up)
     if as_json:
         print_json(scores)
     else:
@@ -64,6 +67,7 @@ def transcribe(
         Literal["text", "json"], Option("--format", help="Either way, one line for each recording, in order.")
     ] = "text",
     batch_size: BatchSize = None,
+    channel: Channel = None,
     device: Device = None,
     devices: Devices = None,
     precision: Precision = None,
@@ -71,6 +75,8 @@ def transcribe(
     feature_style: FeatureStyle = None,
 ) -> None:
     """Turn speech into text."""
+    from halfstep import messages
+
     recognizer = halfstep.load(
         model,
         device=device or "auto",
@@ -79,12 +85,14 @@ def transcribe(
         feature_style=feature_style,
     )
     faults = 0
-    for transcript in recognizer.iter_transcripts(audio, batch_size=batch_size):
+    # Results that appear on the terminal show the progress themselves, and a bar would run into them.
+    messages.show_bars = not sys.stdout.isatty()
+    for transcript in recognizer.iter_transcripts(audio, batch_size=batch_size, channel=channel):
         faults += transcript.error is not None
         if output_format == "json":
             print_json(_record(transcript))
         else:
-            print(f"[unreadable: {transcript.audio}]" if transcript.error else transcript.text, flush=True)
+            print(f"[failed: {transcript.audio}]" if transcript.error else transcript.text, flush=True)
     if faults:
         raise UserError(
             f"{faults:,} of the recordings could not be transcribed. Their lines are marked; the warnings "
@@ -105,4 +113,4 @@ def export(
 def _record(transcript: "Transcript") -> dict[str, Any]:
     record = {"audio_filepath": transcript.audio, **transcript.fields, "pred_text": transcript.text}
     record["words"] = [dataclasses.asdict(word) for word in transcript.words]
-    return record | ({"error": transcript.error} if transcript.error else {})
+    return record | ({"pred_error": transcript.error} if transcript.error else {})

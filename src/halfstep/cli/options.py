@@ -34,7 +34,12 @@ Precision = Annotated[
     Option(help="auto is the fastest safe type for the device."),
 ]
 BatchSize = Annotated[int | None, Option(min=1, metavar="N", help="Utterances in a batch.")]
+Channel = Annotated[
+    int | None, Option(min=0, metavar="N", help="The channel to use, from 0. Default: their average.")
+]
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, ensure_ascii=False, default=str), flush=True)
+    # Python writes NaN, which JSON does not have. Reading it back turns that into null.
+    plain = json.loads(json.dumps(value, default=str), parse_constant=lambda _: None)
+    print(json.dumps(plain, ensure_ascii=False), flush=True)

@@ -2,10 +2,10 @@
 
 import dataclasses
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
@@ -24,6 +24,9 @@ from halfstep.cli.options import (
     print_json,
 )
 from halfstep.errors import Stopped, UserError
+
+if TYPE_CHECKING:
+    from halfstep.api.flags import RunFlags
 
 Train = Annotated[
     list[str] | None, Option(metavar="DATA", help="A training manifest; repeat it for several.")
@@ -53,8 +56,8 @@ Seed = Annotated[
 LogEvery = Annotated[int | None, Option(min=1, metavar="N", help="Steps between rows of metrics.jsonl.")]
 
 
-def _with_run_flags(name: str, description: str) -> Any:
-    """`train` and `check` take the very same arguments."""
+def _with_run_flags(body: Callable[[str, list[str], "RunFlags", bool], None]) -> Callable[..., None]:
+    """Gives a command the arguments that `train` and `check` share."""
 
     def command(
         config: Config,
@@ -76,19 +79,27 @@ def _with_run_flags(name: str, description: str) -> Any:
         log_every: LogEvery = None,
         as_json: Json = False,
     ) -> None:
-        flags = {
-            key: value
-            for key, value in locals().items()
-            if key not in ("config", "overrides", "as_json", "name")
+        flags: RunFlags = {
+            "train": train,
+            "val": val,
+            "out": out,
+            "init": init,
+            "new_vocabulary": new_vocabulary,
+            "tokenizer": tokenizer,
+            "feature_style": feature_style,
+            "device": device,
+            "devices": devices,
+            "accumulate": accumulate,
+            "batch_size": batch_size,
+            "precision": precision,
+            "max_steps": max_steps,
+            "seed": seed,
+            "log_every": log_every,
         }
-        {"train": _train, "check": _check}[name](config, overrides or [], flags, as_json)
+        body(config, overrides or [], flags, as_json)
 
-    command.__name__, command.__doc__ = name, description
+    command.__name__, command.__doc__ = body.__name__, body.__doc__
     return command
-
-
-train = _with_run_flags("train", "Train a model, or resume its training.")
-check = _with_run_flags("check", "Check a config and its data, or a manifest, without training.")
 
 
 @contextmanager
@@ -100,7 +111,9 @@ def _exiting_when_stopped() -> Iterator[None]:
         raise typer.Exit(128 + stop.signal) from None
 
 
-def _train(config: str, overrides: list[str], flags: dict[str, Any], as_json: bool) -> None:
+@_with_run_flags
+def train(config: str, overrides: list[str], flags: "RunFlags", as_json: bool) -> None:
+    """Train a model, or resume its training."""
     with _exiting_when_stopped():
         run = halfstep.train(config, overrides, **flags)
     if as_json:
@@ -109,14 +122,21 @@ def _train(config: str, overrides: list[str], flags: dict[str, Any], as_json: bo
         print(f"model: {run.model}")
 
 
-def _check(config: str, overrides: list[str], flags: dict[str, Any], as_json: bool) -> None:
+@_with_run_flags
+def check(config: str, overrides: list[str], flags: "RunFlags", as_json: bool) -> None:
+    """Check a config and its data, or manifests, without training."""
+    from halfstep.api.flags import split_paths
+    from halfstep.data.audio import AUDIO_SUFFIXES
     from halfstep.data.corpus import check_manifest
-    from halfstep.data.manifest import looks_like_manifest
+    from halfstep.data.sources import is_manifest
 
-    if looks_like_manifest(config) or Path(config).suffix in (".json", ".jsonl"):
-        found = check_manifest(config)
-    else:
+    first = split_paths(config)[0]
+    if not is_manifest(first) and Path(first).suffix.lower() not in AUDIO_SUFFIXES:
         found = dataclasses.asdict(halfstep.check(config, overrides, **flags))
+    elif given := [name for name, value in flags.items() if value is not None]:
+        raise UserError(f"--{given[0].replace('_', '-')} needs a config, and {first} is data. Leave it out.")
+    else:
+        found = check_manifest(*(path for paths in (config, *overrides) for path in split_paths(paths)))
     if as_json:
         print_json(found)
     else:

@@ -117,7 +117,9 @@ class Translation:
         if is_shared and isinstance(value, dict) and key not in document.sources | document.anchors:
             for name in value:
                 self._account_for(join(key, name))
-        elif any(overlap(key, source) for source in document.sources):
+        elif any(overlap(key, source) for source in document.sources) or (
+            is_shared and not document.is_overridden(key)
+        ):
             self.used.add(key)
         elif is_shared:
             self.ignored[key] = ONLY_AN_ANCHOR

@@ -72,7 +72,7 @@ def check_stretch(path: str, file_seconds: float, offset: float, duration: float
     else:
         return
     remedy = "Correct the manifest, or restore the file if it was cut short."
-    if end > 20 * file_seconds:
+    if end > 100 * file_seconds:
         remedy = "Give times in seconds, not in milliseconds or samples."
     raise AudioError(f"{path} is {file_seconds:.2f} s long, so {fault}. {remedy}")
 

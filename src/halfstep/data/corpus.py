@@ -108,15 +108,16 @@ def open_split(
     return clips
 
 
-def check_manifest(path: str | Path) -> dict[str, Any]:
+def check_manifest(*paths: str | Path) -> dict[str, Any]:
     """Open every line and every recording, and return the facts and the problems."""
     utterances: list[Utterance] = []
     problems = []
-    try:
-        for utterance in iter_manifest(path, need_text=False):
-            utterances.append(utterance)
-    except UserError as error:
-        problems.append(str(error))
+    for path in paths:
+        try:
+            for utterance in iter_manifest(path, need_text=False):
+                utterances.append(utterance)
+        except UserError as error:
+            problems.append(str(error))
     findings = list(tracked(_inspect_all(utterances, SpeechSplit(), 16000), "Checking", len(utterances)))
     problems += [finding.fault for finding in findings if finding.fault]
     usable = [finding for finding in findings if not finding.fault]
@@ -124,7 +125,7 @@ def check_manifest(path: str | Path) -> dict[str, Any]:
     characters = Counter(character for u in utterances for character in tidy(u.text or ""))
     warning = _cut_short_warning(usable)
     return {
-        "manifest": str(path),
+        "manifest": ",".join(map(str, paths)),
         "utterances": len(utterances),
         "seconds": round(sum(lengths), 3),
         "shortest": min(lengths, default=None),

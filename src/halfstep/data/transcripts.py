@@ -42,9 +42,9 @@ def check_text(
         note(f"{name}: {counted(empty, 'clip')} with an empty transcript, taken to hold no speech")
     if not unknown:
         return
-    share = (unknown.total() - unknown[" "]) / characters
+    share = sum(len(unit.strip()) * count for unit, count in unknown.items()) / characters
     message = (
-        f"the vocabulary lacks {share:.1%} of the characters of the {name} text, in "
+        f"the vocabulary cannot write {share:.1%} of the {name} text, in "
         f"{counted(len(affected), 'clip')} (first at {affected[0].utterance.where}): {_tally(unknown)}."
     )
     if share > 0.5:
@@ -96,6 +96,6 @@ def _tally(counts: Counter[str]) -> str:
 
 
 def _visible(character: str) -> str:
-    if unicodedata.category(character)[0] in "CMZ":
+    if len(character) == 1 and unicodedata.category(character)[0] in "CMZ":
         return f"U+{ord(character):04X} {unicodedata.name(character, '').lower()}".rstrip()
     return repr(character)

@@ -44,7 +44,7 @@ class Vocabulary(ABC):
 
     @abstractmethod
     def unknown(self, text: str) -> Counter[str]:
-        """The characters that `encode` loses or turns into <unk>."""
+        """The characters that `encode` loses or turns into <unk>; the words, if the symbols are words."""
 
     @abstractmethod
     def save(self, folder: Path) -> dict[str, Any]:
@@ -134,6 +134,7 @@ class SentencePieceVocabulary(Vocabulary):
             raise UserError("the tokenizer is damaged, or is not a SentencePiece model") from None
         tokens = range(self._processor.get_piece_size())
         super().__init__([self._processor.id_to_piece(t) for t in tokens], [self._surface(t) for t in tokens])
+        self._has_whole_words = all(s.startswith(_WORD_START) or s in self._special for s in self.symbols)
 
     def _surface(self, token: int) -> bytes:
         piece = self._processor.id_to_piece(token)
@@ -149,6 +150,8 @@ class SentencePieceVocabulary(Vocabulary):
     def unknown(self, text: str) -> Counter[str]:
         pieces = self._processor.encode(self.normalize(text), out_type=str)
         lost = (piece for piece in pieces if self._processor.piece_to_id(piece) == self._processor.unk_id())
+        if self._has_whole_words:
+            return Counter("".join(lost).replace(_WORD_START, " ").split())
         return Counter("".join(lost).replace(_WORD_START, ""))
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Progress:
     """The config. With the fields below, it tells whether a resumed run is still the same run."""
     precision: str | None = None
     total_steps: int = 0
-    data_fingerprint: str = ""
+    fingerprints: dict[str, str] = field(default_factory=dict)
 
 
 def _sync(path: Path) -> None:

@@ -1,7 +1,6 @@
 """What follows from a config and its data before the first step: length, schedule and validation points."""
 
 import math
-from collections import defaultdict
 from typing import Any
 
 from halfstep.config.training import TrainingConfig
@@ -11,6 +10,17 @@ from halfstep.messages import counted, say, warn
 from halfstep.tasks.task import Task
 
 _LOWEST_USEFUL_PEAK, _HIGHEST_ADAM_RATE = 5e-5, 0.1
+
+
+def monitored(config: TrainingConfig, task: type[Task[Any]]) -> str:
+    """The metric that ranks checkpoints."""
+    monitor = (config.output.monitor or task.metric_names[0]).removeprefix("val_")
+    if monitor not in task.metric_names:
+        raise UserError(
+            f"{config.spelling('output.monitor')} is {config.output.monitor!r}, which this task does not "
+            f"measure. Use one of: {', '.join(f'val_{name}' for name in task.metric_names)}."
+        )
+    return monitor
 
 
 class Outline:
@@ -23,12 +33,7 @@ class Outline:
         ]
         self.total_steps = int(min(self._limits))
         self.schedule = Schedule(config.schedule, config.optimizer.lr, self.total_steps)
-        self.monitor = (config.output.monitor or task.main_metric).removeprefix("val_")
-        if self.monitor not in (known := task.summarize(defaultdict(float))):
-            raise UserError(
-                f"{config.spelling('output.monitor')} is {config.output.monitor!r}, which this task does not "
-                f"measure. Use one of: {', '.join(f'val_{name}' for name in known)}."
-            )
+        self.monitor = monitored(config, type(task))
 
     def validates_after(self, step: int) -> bool:
         """`step` counts the steps that are done."""

@@ -8,9 +8,12 @@ from halfstep.config.document import ABSENT, lookup, walk
 from halfstep.config.training import TrainingConfig
 from halfstep.config.validation import shown
 from halfstep.engine.checkpoints import Progress
+from halfstep.engine.outline import Outline
+from halfstep.engine.precision import Precision
 from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import UserError
-from halfstep.messages import listed, say, warn
+from halfstep.messages import counted, listed, say, warn
+from halfstep.tasks.task import Task
 
 Config = TypeVar("Config", bound=TrainingConfig)
 
@@ -55,18 +58,23 @@ def compare_settings(config: TrainingConfig, progress: Progress, folder: RunFold
         warn(f"the settings differ from those of the run in {folder.path}:{listed(list(changes.values()))}")
 
 
-def announce_resume(progress: Progress, fingerprint: str, total_steps: int) -> None:
-    say(f"resuming after step {progress.step:,}")
-    if fingerprint != progress.data_fingerprint:
-        warn(
-            "the training data has changed since the checkpoint, so some examples may be repeated or passed "
-            "over."
-        )
-    if total_steps != progress.total_steps:
-        warn(
-            f"the run was to last {progress.total_steps:,} steps and now lasts {total_steps:,}. "
-            "The learning rate follows the new schedule from here."
-        )
+def carry_on(progress: Progress, outline: Outline, task: Task[Any], precision: Precision) -> None:
+    """Note in `progress` what the run now is, and report how that differs from what it was."""
+    fingerprints = {"train": task.train.fingerprint, "val": task.val.fingerprint if task.val else ""}
+    if progress.step:
+        say(f"resuming after step {progress.step:,}")
+        if fingerprints["train"] != progress.fingerprints["train"]:
+            warn("the training data has changed, so some examples may be repeated or passed over.")
+        if fingerprints["val"] != progress.fingerprints["val"] and progress.validations:
+            warn("the validation data has changed, so the choice of the best checkpoint starts afresh.")
+            progress.validations.clear()
+        if outline.total_steps != progress.total_steps:
+            warn(
+                f"the run was to last {counted(progress.total_steps, 'step')} and now lasts "
+                f"{outline.total_steps:,}. The learning rate follows the new schedule from here."
+            )
+    progress.settings, progress.precision = outline.config.model_dump(mode="json"), precision.name
+    progress.total_steps, progress.fingerprints = outline.total_steps, fingerprints
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, Any, Any]]:

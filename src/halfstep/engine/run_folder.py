@@ -10,8 +10,10 @@ import yaml
 from filelock import FileLock, Timeout
 
 from halfstep.config.training import TrainingConfig
-from halfstep.engine.checkpoints import Checkpoints
+from halfstep.engine.checkpoints import Checkpoints, Progress
 from halfstep.errors import UserError
+from halfstep.observe import metrics
+from halfstep.tasks.folder import WEIGHTS
 
 
 class RunFolder:
@@ -30,29 +32,30 @@ class RunFolder:
         newest = max((int(path.name) for path in parent.glob("*") if path.name.isdecimal()), default=0)
         return cls(parent / str(newest if newest and config.output.resume else newest + 1))
 
-    @property
-    def is_run(self) -> bool:
-        return self.checkpoints.folder.is_dir() and self.config.is_file()
-
-    def check_usable(self) -> None:
+    def progress(self) -> Progress | None:
+        """Of the run to resume, if any. Refuses a folder in which a new run would destroy something."""
         nearest = next(path for path in (self.path, *self.path.absolute().parents) if os.path.lexists(path))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise UserError(
-                f"the run cannot be written to {self.path}: {nearest} is not a writable folder. Give another "
-                "--out."
+                f"{nearest} is not a writable folder, so no run can go there. Give another --out."
             )
-        has_checkpoints = bool(self.checkpoints.steps())
-        in_the_way = [self.model] if self.is_run else [self.model, self.config, self.path / "metrics.jsonl"]
-        for path in in_the_way:
-            if path.exists() and not has_checkpoints:
-                raise UserError(
-                    f"{path} would be overwritten, and there is no checkpoint beside it to resume from. Give "
-                    "another --out."
-                )
+        if progress := self.checkpoints.newest():
+            return progress
+        precious = [self.model, self.path / WEIGHTS, *map(self.checkpoints.path, self.checkpoints.steps())]
+        if not self.checkpoints.folder.is_dir():  # then these are not the remains of a run that saved nothing
+            precious += [self.config, self.path / metrics.FILE]
+        if found := next((path for path in precious if path.exists()), None):
+            raise UserError(
+                f"{found} would be overwritten, and there is no whole checkpoint to resume from. Give "
+                "another --out, with --init to start from weights that are there."
+            )
+        return None
 
-    def is_finished(self, step: int) -> bool:
-        """Whether `model/` was written after the checkpoint of this step."""
-        return self.model.is_dir() and self._finished.is_file() and self._finished.read_text() == str(step)
+    @property
+    def finished_step(self) -> int:
+        """The length of the run when it wrote `model/`, or 0."""
+        text = self._finished.read_text() if self.model.is_dir() and self._finished.is_file() else ""
+        return int(text) if text.isdecimal() else 0
 
     def publish_model(self, chosen_step: int, last_step: int) -> None:
         self.checkpoints.copy_model(chosen_step, self.model)

@@ -87,12 +87,7 @@ class MelFeatures(nn.Module):
         config = self.config
         if self.training and config.dither:
             noise = self._noise.roll(int(torch.randint(len(self._noise), ())))
-            wave = (
-                wave
-                + (noise if len(wave) <= len(noise) else noise.repeat(len(wave) // len(noise) + 1))[
-                    : len(wave)
-                ]
-            )
+            wave = wave + noise.repeat(len(wave) // len(noise) + 1)[: len(wave)]
         mode = "reflect" if config.edges == "reflect" else "constant"
         inset = (config.fft_size - config.window_samples) // 2
         if config.centered:
@@ -110,11 +105,8 @@ class MelFeatures(nn.Module):
     def _finish(self, mels: Tensor, layout: Layout) -> Tensor:
         config = self.config
         if config.log:
-            mels = (
-                mels + config.log_guard
-                if config.log_guard_mode == "add"
-                else mels.clamp_min(config.log_guard)
-            ).log()
+            is_added = config.log_guard_mode == "add"
+            mels = (mels + config.log_guard if is_added else mels.clamp_min(config.log_guard)).log()
         if config.copies > 1:
             mels = mels.repeat(1, config.copies)
         if config.normalize == "none":

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-PASSES = 3
-"""The backward pass costs two forward ones: the gradient of the inputs and that of the weights."""
-
 
 @dataclass
 class SpeedWindow:
@@ -14,19 +11,19 @@ class SpeedWindow:
     seconds: float = 0.0
     waiting_seconds: float = 0.0
     size: float = 0.0
-    forward_flops: int = 0
+    flops: int = 0
 
-    def add(self, seconds: float, waiting_seconds: float, size: float, forward_flops: int) -> None:
+    def add(self, seconds: float, waiting_seconds: float, size: float, flops: int) -> None:
         self.steps += 1
         self.seconds += seconds
         self.waiting_seconds += waiting_seconds
         self.size += size
-        self.forward_flops += forward_flops
+        self.flops += flops
 
     def metrics(self, size_unit: str) -> dict[str, float]:
         return {
             "step_seconds": self.seconds / self.steps,
             f"{size_unit}_per_second": self.size / self.seconds,
-            "tflops": PASSES * self.forward_flops / self.seconds / 1e12,
+            "tflops": self.flops / self.seconds / 1e12,
             "data_wait_share": self.waiting_seconds / self.seconds,
         }

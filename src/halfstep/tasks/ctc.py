@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ class SpeechBatch(MicroBatch):
 
 class CtcTask:
     size_unit = "audio_seconds"
-    main_metric = "wer"
+    metric_names: ClassVar[tuple[str, ...]] = ("wer", "cer", "loss", "empty_share")
 
     def __init__(self, config: CtcConfig, model: CtcNetwork, corpus: SpeechCorpus) -> None:
         self.config, self.model, self.vocabulary = config, model, corpus.vocabulary
@@ -85,6 +86,9 @@ class CtcTask:
             transcripts.append(tokens)
             utterances.append(utterance)
         lengths = [self.model.features.frames_for(len(wave)) for wave in waves]
+        masks = Masks([])
+        if augment and waves:
+            masks = draw_masks(self.config.augment.masks, lengths, features.width, rng)
         return SpeechBatch(
             seed=draw.seed,
             count=self._count(transcripts),
@@ -93,9 +97,7 @@ class CtcTask:
             waves=waves,
             tokens=transcripts,
             texts=[utterance.text or "" for utterance in utterances],
-            masks=draw_masks(self.config.augment.masks, lengths, features.width, rng)
-            if augment and waves
-            else Masks([]),
+            masks=masks,
         )
 
     def _draw_stretch(self, rng: np.random.Generator) -> float:
@@ -125,9 +127,10 @@ class CtcTask:
         return self._forward(batch, dtype)[2].sum()
 
     def flops(self, batch: SpeechBatch) -> int:
-        return self.model.flops(
-            PackedLayout([self.model.features.frames_for(len(wave)) for wave in batch.waves])
-        )
+        """The gradients of a layer's input and of its weights each cost one more forward pass."""
+        layout = PackedLayout([self.model.features.frames_for(len(wave)) for wave in batch.waves])
+        forward = self.model.flops(layout)
+        return 2 * forward - self.model.encoder.flops(layout) if self.config.freeze.encoder else 3 * forward
 
     def score(self, batch: SpeechBatch) -> Metrics:
         # In the weights' own type, so that the result equals that of evaluating the checkpoint.

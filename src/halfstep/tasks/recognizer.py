@@ -1,5 +1,6 @@
 """A trained speech recogniser, ready for use."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,17 +13,16 @@ from torch import Tensor
 from halfstep.config.ctc import CtcModelConfig
 from halfstep.config.document import assign
 from halfstep.data.audio import Recording, load_audio
-from halfstep.data.corpus import cut_short_warning, is_cut_short, located
+from halfstep.data.corpus import located
 from halfstep.data.manifest import Utterance, read_manifests
-from halfstep.data.prefetch import prefetched
 from halfstep.data.scoring import ErrorCounts
-from halfstep.data.sources import Source, as_list, iter_utterances
+from halfstep.data.sources import Source, Sources, as_list, in_batches, iter_utterances, read_all
 from halfstep.data.vocabulary import Vocabulary, load_vocabulary
-from halfstep.errors import AudioError, UserError
+from halfstep.errors import UserError
 from halfstep.kernels.layout import PackedLayout
-from halfstep.messages import counted, listed, note, tracked, warn
+from halfstep.messages import counted, listed, tracked, warn
 from halfstep.models.ctc import CtcNetwork
-from halfstep.tasks.decoding import Word, best_paths
+from halfstep.tasks.decoding import BestPath, Word, best_paths
 from halfstep.tasks.folder import CONFIG, fill, read_description, read_weights, write_model
 
 BATCH_SIZE = 32
@@ -38,7 +38,7 @@ class Transcript:
     fields: dict[str, object] = field(default_factory=dict)
     """The input's line, if it came from a manifest."""
     error: str | None = None
-    """Why there is no text, if the recording could not be read."""
+    """Why there is no text, if the recording could not be transcribed."""
 
 
 class Recognizer:
@@ -49,30 +49,40 @@ class Recognizer:
         self.sample_rate = network.config.features.sample_rate
 
     def transcribe(
-        self, audio: Source | Iterable[Source], *, batch_size: int | None = None
+        self, audio: Sources, *, batch_size: int | None = None, channel: int | None = None
     ) -> list[Transcript]:
-        """One transcript for each recording in these files, folders and manifests, in their order."""
-        return list(self.iter_transcripts(audio, batch_size=batch_size))
+        """One transcript for each recording in these files, folders and manifests, in their order.
+
+        Channels are averaged, unless `channel` picks one.
+        """
+        return list(self.iter_transcripts(audio, batch_size=batch_size, channel=channel))
 
     def iter_transcripts(
-        self, audio: Source | Iterable[Source], *, batch_size: int | None = None
+        self, audio: Sources, *, batch_size: int | None = None, channel: int | None = None
     ) -> Iterator[Transcript]:
         """As `transcribe`, but with results as they come and flat memory."""
         sources = as_list(audio)
         total = sum(1 for _ in iter_utterances(sources))  # also finds a manifest's faults before any work
-        for transcript in tracked(
-            self._transcribe(iter_utterances(sources), batch_size), "transcribing", total
-        ):
+        transcripts = self._transcribe(iter_utterances(sources), batch_size, channel)
+        for transcript in tracked(transcripts, "transcribing", total):
             if transcript.error:
                 warn(transcript.error)
             yield transcript
 
     def evaluate(
-        self, manifests: Source | Iterable[Source], *, batch_size: int | None = None, clean_up: bool = True
+        self,
+        manifests: Sources,
+        *,
+        batch_size: int | None = None,
+        channel: int | None = None,
+        clean_up: bool = True,
     ) -> dict[str, float]:
         """Corpus error rates, as fractions. `clean_up` ignores case and punctuation on both sides."""
-        utterances = read_manifests(as_list(manifests), need_text=True)
-        transcripts = tracked(self._transcribe(utterances, batch_size), "evaluating", len(utterances))
+        if not (utterances := read_manifests(as_list(manifests), need_text=True)):
+            raise UserError("there is nothing to score. Give at least one manifest.")
+        transcripts = tracked(
+            self._transcribe(utterances, batch_size, channel), "evaluating", len(utterances)
+        )
         counts, faults = ErrorCounts(), []
         for utterance, transcript in zip(utterances, transcripts, strict=True):
             counts.add(utterance.text or "", transcript.text, clean_up=clean_up)
@@ -93,62 +103,40 @@ class Recognizer:
 
     @torch.no_grad()
     def _log_probs(self, recordings: list[Recording]) -> tuple[Tensor, PackedLayout]:
-        features, layout = self.network.features.packed(
-            [torch.from_numpy(each.samples) for each in recordings]
-        )
-        return self.network.log_probs(features, layout, self._dtype)
+        features, layout = self.network.features.packed([torch.from_numpy(r.samples) for r in recordings])
+        log_probs, out_layout = self.network.log_probs(features, layout, self._dtype)
+        if self._dtype != features.dtype and log_probs.isnan().any():
+            warn("the model overflows in 16 bits, so it runs in fp32 from here on.")
+            self._dtype = features.dtype
+            return self.network.log_probs(features, layout)
+        return log_probs, out_layout
 
-    def _transcribe(self, utterances: Iterable[Utterance], batch_size: int | None) -> Iterator[Transcript]:
-        for batch in self._batches(utterances, batch_size or BATCH_SIZE):
+    def _transcribe(
+        self, utterances: Iterable[Utterance], batch_size: int | None, channel: int | None
+    ) -> Iterator[Transcript]:
+        if (batch_size or 1) < 1 or (channel or 0) < 0:
+            raise UserError(f"batch_size is {batch_size} and channel is {channel}; neither can be negative.")
+        device = self.network.head.weight.device.type
+        workers = 1 if device == "cpu" else min(os.cpu_count() or 1, 8)
+        heard = read_all(utterances, self.sample_rate, channel, workers)
+        for batch in in_batches(heard, batch_size or BATCH_SIZE, _BATCH_SECONDS[device] * self.sample_rate):
             recordings = [recording for _, recording in batch if isinstance(recording, Recording)]
             paths = iter(best_paths(*self._log_probs(recordings)) if recordings else [])
             for utterance, recording in batch:
-                if isinstance(recording, AudioError):
+                if isinstance(recording, Recording):
+                    yield self._transcript(utterance, recording, next(paths))
+                else:
                     yield Transcript(
                         utterance.path, fields=utterance.fields, error=located(utterance, recording)
                     )
-                    continue
-                path, seconds = next(paths), len(recording.samples) / self.sample_rate
-                words = path.words(self.vocabulary, self.network.seconds_per_frame, utterance.offset, seconds)
-                yield Transcript(utterance.path, self.vocabulary.decode(path.tokens), words, utterance.fields)
 
-    def _batches(
-        self, utterances: Iterable[Utterance], batch_size: int
-    ) -> Iterator[list[tuple[Utterance, Recording | AudioError]]]:
-        def read(utterance: Utterance) -> tuple[Utterance, Recording | AudioError]:
-            try:
-                return utterance, load_audio(
-                    utterance.path, self.sample_rate, offset=utterance.offset, duration=utterance.duration
-                )
-            except AudioError as error:
-                return utterance, error
-
-        device = self.network.head.weight.device.type
-        workers = 1 if device == "cpu" else min(os.cpu_count() or 1, 8)
-        batch: list[tuple[Utterance, Recording | AudioError]] = []
-        samples, has_noted, cut_short = 0, False, []
-        for utterance, recording in prefetched(read, utterances, workers, ahead=4 * workers):
-            batch.append((utterance, recording))
-            if isinstance(recording, Recording):
-                samples += len(recording.samples)
-                cut_short += [utterance.where] if is_cut_short(utterance, recording.source_seconds) else []
-                if not has_noted and (recording.source_rate, recording.source_channels) != (
-                    self.sample_rate,
-                    1,
-                ):
-                    has_noted = True
-                    note(
-                        f"{utterance.path} has {counted(recording.source_channels, 'channel')} at "
-                        f"{recording.source_rate} Hz. Such audio is averaged to one channel and resampled to "
-                        f"{self.sample_rate} Hz."
-                    )
-            if len(batch) >= batch_size or samples >= _BATCH_SECONDS[device] * self.sample_rate:
-                yield batch
-                batch, samples = [], 0
-        if batch:
-            yield batch
-        if cut_short:
-            warn(cut_short_warning(cut_short))
+    def _transcript(self, utterance: Utterance, recording: Recording, path: BestPath) -> Transcript:
+        if any(map(math.isnan, path.probabilities)):
+            error = f"{utterance.where}: the model gives NaN. It has diverged; use an earlier checkpoint."
+            return Transcript(utterance.path, fields=utterance.fields, error=error)
+        seconds = len(recording.samples) / self.sample_rate
+        words = path.words(self.vocabulary, self.network.seconds_per_frame, utterance.offset, seconds)
+        return Transcript(utterance.path, " ".join(word.word for word in words), words, utterance.fields)
 
 
 def save_recognizer(folder: Path, network: CtcNetwork, vocabulary: Vocabulary) -> None:

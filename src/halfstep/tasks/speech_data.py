@@ -50,6 +50,8 @@ def open_corpus(config: CtcConfig, vocabulary: Vocabulary | None = None) -> tupl
         config.vocabulary, (clip.utterance.text or "" for clip in train)
     )
     remedy = {"remedy": _FINE_TUNING_REMEDY} if config.init and not config.vocabulary.learn else {}
+    if not remedy and not config.vocabulary.is_given:
+        remedy = {"remedy": "The vocabulary is learnt from the training text, so add examples of them there."}
     for name, split in {"train": train, "val": val, "test": test}.items():
         check_text(split, vocabulary, name=name, **remedy)
     if not data.val.manifests and data.val.limit_batches != 0:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +39,8 @@ class Feed(Generic[Batch]):
 
 class Task(Protocol[Batch]):
     size_unit: str
-    main_metric: str
+    metric_names: ClassVar[tuple[str, ...]]
+    """Of a validation, the main one first."""
     train: Feed[Batch]
     val: Feed[Batch] | None
     test: Feed[Batch] | None
@@ -51,13 +52,13 @@ class Task(Protocol[Batch]):
         """Summed over the micro-batch, with the model computing in `dtype`."""
 
     def flops(self, batch: Batch) -> int:
-        """Of the forward pass."""
+        """Of the forward and the backward pass."""
 
     def score(self, batch: Batch) -> Metrics:
         """Sums that add up over the micro-batches of a validation."""
 
     def summarize(self, sums: Mapping[str, float]) -> Metrics:
-        """A validation's metrics from those sums. It also works if they are all zero."""
+        """A validation's metrics from those sums."""
 
     def review(self, validations: Sequence[Metrics]) -> str | None:
         """A warning if the validations so far show a run that is going nowhere."""
