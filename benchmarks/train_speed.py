@@ -1,7 +1,8 @@
 """Training speed and peak memory of halfstep beside NeMo, on the same config, clips and threads.
 
 Each side runs its ordinary training loop in a process of its own, one after the other. The first step
-warms up and the others are timed whole: loading, features, forward, backward and optimizer.
+warms up and the others are timed whole: loading, features, forward, backward and optimizer. halfstep runs
+before, between and after NeMo's two runs, so that a machine whose speed drifts favours neither.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import harmonic_mean
 
 from halfstep.data.manifest import Utterance, read_manifests, write_manifest
 from halfstep.kernels import machine
@@ -33,8 +35,10 @@ class Result:
 
 
 def mixed_batches(clips: list[Utterance], size: int, steps: int) -> Batches:
-    drawn = random.Random(0).sample(clips, size * (steps + 1))
-    return [drawn[start : start + size] for start in range(0, len(drawn), size)]
+    """Random batches. The largest also warms up."""
+    drawn = random.Random(0).sample(clips, size * steps)
+    batches = [drawn[start : start + size] for start in range(0, len(drawn), size)]
+    return [max(batches, key=lambda batch: sum(clip.duration for clip in batch)), *batches]
 
 
 def sorted_batches(clips: list[Utterance], size: int, steps: int) -> Batches:
@@ -71,6 +75,17 @@ def measure(
     return max(results, key=lambda result: result.speed)
 
 
+def pooled(results: list[Result]) -> Result:
+    """All the work over all the time."""
+    return Result(
+        results[0].precision,
+        harmonic_mean(result.speed for result in results),
+        max(result.peak_bytes for result in results),
+        harmonic_mean(result.flops_per_second for result in results),
+        max(result.matmul_peak for result in results),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", help="a NeMo YAML with character labels")
@@ -84,26 +99,28 @@ def main() -> None:
 
     clips = read_manifests([args.manifest], need_text=True)
     mixed, by_length = (cut(clips, args.batch_size, args.steps) for cut in (mixed_batches, sorted_batches))
-    results = {
-        "NeMo": measure(args, args.nemo_python, "nemo_train.py", mixed),
-        "halfstep": measure(args, sys.executable, "halfstep_train.py", mixed),
-        "NeMo, sorted by length": measure(args, args.nemo_python, "nemo_train.py", by_length),
-        "halfstep, plain twins": measure(
-            args, sys.executable, "halfstep_train.py", mixed, HALFSTEP_KERNELS="plain"
-        ),
-    }
+    ours, results = [measure(args, sys.executable, "halfstep_train.py", mixed)], {}
+    for name, batches in {"NeMo": mixed, "NeMo, sorted by length": by_length}.items():
+        results[name] = measure(args, args.nemo_python, "nemo_train.py", batches)
+        ours.append(measure(args, sys.executable, "halfstep_train.py", mixed))
+    results["halfstep"] = pooled(ours)
+    results["halfstep, plain twins"] = measure(
+        args, sys.executable, "halfstep_train.py", mixed, HALFSTEP_KERNELS="plain"
+    )
     print(f"{Path(args.config).stem}, {machine.cpu_name()}, {args.threads} threads, {args.steps} steps\n")
     print("| | Precision | Audio s/s | × NeMo | × NeMo sorted | Peak memory | Share of matmul peak |")
     print("|---|---|---|---|---|---|---|")
     for name, result in results.items():
         ratios = (f"{result.speed / results[peer].speed:.1f}" for peer in ("NeMo", "NeMo, sorted by length"))
         cells = [name, result.precision, f"{result.speed:.1f}", *ratios, f"{result.peak_bytes / 1e9:.2f} GB"]
-        # Both of halfstep's processes measure the peak, and the higher one is nearer the truth.
+        # Each of halfstep's processes measures the peak, and the highest is nearest the truth.
         peak = max(other.matmul_peak for other in results.values() if other.precision == result.precision)
         share = (
             f"{result.flops_per_second / peak:.0%} of {peak / 1e9:.0f} GFLOP/s" if result.matmul_peak else ""
         )
         print(f"| {' | '.join([*cells, share])} |")
+
+    print(f"\nhalfstep's three runs: {', '.join(f'{result.speed:.1f}' for result in ours)} audio s/s")
 
 
 if __name__ == "__main__":

@@ -30,11 +30,7 @@ class Axis:
     """The zeros that pad the input."""
 
     def outputs(self, inputs: int) -> int:
-        return (inputs + self.before + self.after - self.reach(1)) // self.stride + 1
-
-    def reach(self, outputs: int) -> int:
-        """How many padded inputs this many outputs read."""
-        return (outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+        return (inputs + self.before + self.after - (self.kernel - 1) * self.dilation - 1) // self.stride + 1
 
 
 def plain_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, time: Axis, band: Axis) -> Tensor:
@@ -74,7 +70,10 @@ class _Chunks:
     """Cuts a convolution's output along time, and moves between a chunk's input and its patches."""
 
     def __init__(self, x: Tensor, weight: Tensor, time: Axis, band: Axis) -> None:
-        self.time, self.band, self.inputs = time, band, x.shape
+        assert weight.shape[1:] == (x.shape[2], time.kernel, band.kernel)
+        sized = zip(x.shape, (time, band), strict=False)
+        self.axes = torch.tensor([[size, a.kernel, a.stride, a.dilation, a.before] for size, a in sized])
+        self.time = time
         self.times, self.bands = time.outputs(x.shape[0]), band.outputs(x.shape[1])
         self.matrix = weight.permute(0, 2, 3, 1).flatten(1).to(x.dtype)
         self.size = -(-max(_CHUNK_VALUES // max(self.matrix.shape), _FEWEST_CHUNK_ROWS) // self.bands)
@@ -83,36 +82,29 @@ class _Chunks:
         count = -(-self.times // self.size)
         return itertools.starmap(slice, itertools.pairwise(self.times * n // count for n in range(count + 1)))
 
-    def _source(self, chunk: slice) -> tuple[slice, int, int]:
-        """The times of the input that a chunk reads, and the zeros before and after them."""
-        first = chunk.start * self.time.stride - self.time.before
-        last = first + self.time.reach(chunk.stop - chunk.start)
-        return slice(max(first, 0), min(last, self.inputs[0])), max(-first, 0), max(last - self.inputs[0], 0)
-
-    def _view(self, padded: Tensor, chunk: slice) -> Tensor:
-        """[times, bands, time taps, band taps, channels]."""
-        time, band, (row, column, _) = self.time, self.band, padded.stride()
-        shape = (chunk.stop - chunk.start, self.bands, time.kernel, band.kernel, self.inputs[2])
-        return padded.as_strided(
-            shape, (row * time.stride, column * band.stride, row * time.dilation, column * band.dilation, 1)
-        )
-
     def patches(self, x: Tensor, chunk: slice) -> Tensor:
-        source, before, after = self._source(chunk)
-        padded = F.pad(x[source], (0, 0, self.band.before, self.band.after, before, after))
-        return self._view(padded, chunk).contiguous().view(-1, self.matrix.shape[1])
+        patches = x.new_empty((chunk.stop - chunk.start) * self.bands, self.matrix.shape[1])
+        _move_patches(x, patches, self.axes, chunk.start, self.bands, False)
+        return patches
+
+    def _reach(self, outputs: int) -> int:
+        """How many times of the input the first outputs read."""
+        time = self.time
+        return max((outputs - 1) * time.stride + (time.kernel - 1) * time.dilation + 1 - time.before, 0)
 
     def add_back(self, x_grad: Tensor, patch_grads: Tensor, chunk: slice) -> None:
-        (source, before, after), (_, bands, channels) = self._source(chunk), self.inputs
-        times = source.stop - source.start
-        padded = x_grad.new_zeros(
-            before + times + after, self.band.before + bands + self.band.after, channels
-        )
-        places = self._view(padded, chunk)
-        # Taps overlap, so they are added one at a time.
-        for tap in itertools.product(range(self.time.kernel), range(self.band.kernel)):
-            places[:, :, *tap].add_(patch_grads.view(places.shape)[:, :, *tap])
-        x_grad[source].add_(padded[before : before + times, self.band.before : self.band.before + bands])
+        """Chunks must come in order: each clears the part of `x_grad` that it is the first to reach."""
+        begin, end = self._reach(chunk.start), self._reach(chunk.stop)
+        x_grad[begin if chunk.start else 0 : end if chunk.stop < self.times else None].zero_()
+        _move_patches(x_grad, patch_grads, self.axes, chunk.start, self.bands, True)
+
+
+@native.operator("x", "patches")
+def _move_patches(
+    x: Tensor, patches: Tensor, axes: Tensor, first_time: int, bands: int, backward: bool
+) -> None:
+    sizes = (first_time, len(patches) // bands, bands, x.shape[2])
+    native.call("patches", x, patches, axes, *sizes, backward, x.dtype == torch.bfloat16)
 
 
 class _Patches(torch.autograd.Function):
@@ -133,7 +125,10 @@ class _Patches(torch.autograd.Function):
         out = x.new_empty(chunks.times, chunks.bands, len(weight), dtype=dtype)
         for chunk in chunks:
             result, target = linear(chunks.patches(x, chunk), chunks.matrix, bias), out[chunk].flatten(0, 1)
-            torch.clamp_min(result.to(dtype), 0, out=target) if rectify else target.copy_(result)
+            if rectify:
+                torch.clamp_min(result.to(dtype), 0, out=target)
+            else:
+                target.copy_(result)
         if silent is not None:
             out.index_fill_(0, silent, 0)
         ctx.save_for_backward(x, weight, out if rectify else None)
@@ -142,7 +137,7 @@ class _Patches(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, rectified_out), chunks = ctx.saved_tensors, ctx.chunks
-        x_grad = torch.zeros_like(x) if ctx.needs_input_grad[0] else None
+        x_grad = torch.empty_like(x) if ctx.needs_input_grad[0] else None
         matrix_grad = torch.zeros_like(chunks.matrix, dtype=weight.dtype)
         bias_grad = weight.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
         for chunk in chunks:
