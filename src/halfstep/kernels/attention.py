@@ -83,10 +83,11 @@ def _padded(
     bias = q.new_zeros(1, 1, 1, time)
     if relative:
         spare = time - (relative.positions.shape[0] + 1) // 2  # cuts the table if negative
-        positions = F.pad(relative.positions, (0, 0, spare, spare)).to(q.dtype).unflatten(1, (heads, -1))
+        positions = F.pad(relative.positions, (0, 0, spare, spare + 1)).to(q.dtype).unflatten(1, (heads, -1))
         by_distance = ((q + relative.biases[1, :, None]) * scale) @ positions.permute(1, 2, 0)
-        steps = torch.arange(time, device=q.device)
-        bias = by_distance.gather(3, (steps - steps[:, None] + time - 1).expand(*q.shape[:3], -1))
+        # Rows one shorter than they are stored move each query's distances under its keys.
+        shifted = by_distance.flatten(2).narrow(2, time - 1, time * (2 * time - 1))
+        bias = shifted.unflatten(2, (time, 2 * time - 1)).narrow(3, 0, time)
         q = q + relative.biases[0, :, None]
     bias = bias.masked_fill(~_visible(time, lengths, context, q.device), -torch.inf)
     if rate and q.is_cpu:  # PyTorch's CPU attention falls back to its slow dropout

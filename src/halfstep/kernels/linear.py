@@ -31,6 +31,7 @@ def linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, for_x: bool) -> tu
 
 
 def is_ours_faster(x: Tensor) -> bool:
+    """Whether products with this matrix should use our kernel."""
     return (
         native.handles(x) and x.dtype == torch.float32 and machine.has_slow_blas() and len(x) >= _FEWEST_ROWS
     )

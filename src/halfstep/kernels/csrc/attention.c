@@ -55,14 +55,16 @@ static Scratch lay_out(const Job *job, float *memory) {
     const int64_t size = ceil_div(job->size, PANEL) * PANEL, frames = job->longest;
     int64_t used = 0;
     // Rows along time get an odd number of cache lines, so that they do not share cache sets.
-#define TAKE(rows, pitch) (used += (rows) * (pitch), (Matrix){memory ? memory + used - (rows) * (pitch) : NULL, pitch, 1})
+#define TAKE(rows, pitch) \
+    (used += (rows) * (pitch), (Matrix){memory ? memory + used - (rows) * (pitch) : NULL, pitch, 1})
 #define TIME(count) ((ceil_div((count) + PANEL, 16) | 1) * 16)
     Scratch s;
     s.k = TAKE(frames, size), s.v = TAKE(frames, size), s.k_grad = TAKE(frames, size), s.v_grad = TAKE(frames, size);
     s.k_t = TAKE(size, TIME(frames)), s.v_t = TAKE(size, TIME(frames));
     s.positions = TAKE(2 * frames, size), s.position_grad = TAKE(2 * frames, size);
     s.positions_t = TAKE(size, TIME(2 * frames));
-    s.content_q = TAKE(BLOCK, size), s.position_q = TAKE(BLOCK, size), s.out = TAKE(BLOCK, size), s.q_grad = TAKE(BLOCK, size);
+    s.content_q = TAKE(BLOCK, size), s.position_q = TAKE(BLOCK, size);
+    s.out = TAKE(BLOCK, size), s.q_grad = TAKE(BLOCK, size);
     s.probabilities = TAKE(BLOCK, TIME(frames)), s.weights = TAKE(BLOCK, TIME(frames));
     s.by_distance = TAKE(BLOCK, TIME(frames + BLOCK));
 #undef TAKE
@@ -76,14 +78,17 @@ static void read_rows(Matrix to, const void *source, int64_t start, int64_t step
                       const float *bias, float gain, bool bf16) {
     for (int64_t i = 0; i < rows; i++)
         FOR_VECTORS(d, count, 0, size,
-            vec values = load(source, start + i * step + d, count, bf16) + (bias ? load(bias, d, count, false) : splat(0));
+            vec values = load(source, start + i * step + d, count, bf16);
+            if (bias) values += load(bias, d, count, false);
             store(to.at, i * to.row + d, LANES, false, values * gain);
         );
 }
 
 static void write_rows(Matrix m, void *target, int64_t start, int64_t step, int64_t rows, int64_t size, bool bf16) {
     for (int64_t i = 0; i < rows; i++)
-        FOR_VECTORS(d, count, 0, size, store(target, start + i * step + d, count, bf16, load(m.at, i * m.row + d, LANES, false)););
+        FOR_VECTORS(d, count, 0, size,
+            store(target, start + i * step + d, count, bf16, load(m.at, i * m.row + d, LANES, false));
+        );
 }
 
 static void transpose(Matrix to, Matrix m, int64_t rows, int64_t size) {
@@ -94,7 +99,9 @@ static void transpose(Matrix to, Matrix m, int64_t rows, int64_t size) {
 // Adds gain times the rows of m to those of `target`. With a step of 0, that sums them.
 static void add_rows(Matrix m, float *target, int64_t step, int64_t rows, int64_t size, float gain) {
     for (int64_t i = 0; i < rows; i++)
-        FOR_VECTORS(d, count, 0, size, add_to(target, i * step + d, count, gain * load(m.at, i * m.row + d, LANES, false)););
+        FOR_VECTORS(d, count, 0, size,
+            add_to(target, i * step + d, count, gain * load(m.at, i * m.row + d, LANES, false));
+        );
 }
 
 typedef struct { int64_t begin, end; } Range;
@@ -121,7 +128,8 @@ INLINE void softmax(float *scores, const float *extra, Range seen, int64_t width
         sum += power;
     }
     const float gain = 1 / sum_of(sum);
-    for (int64_t j = seen.begin; j < seen.end; j += LANES) store(scores, j, LANES, false, load(scores, j, LANES, false) * gain);
+    for (int64_t j = seen.begin; j < seen.end; j += LANES)
+        store(scores, j, LANES, false, load(scores, j, LANES, false) * gain);
     if (seen.begin) memset(scores, 0, seen.begin * sizeof(float));
     for (int64_t j = seen.end; j < width; j += LANES) store(scores, j, LANES, false, splat(0));
 }
@@ -151,8 +159,8 @@ static void attend(const Job *job, Scratch s, int64_t head, int64_t utterance, f
         if (relative) read_rows(s.position_q, job->qkv, at, step, rows, size, job->biases + width + own, scale, bf16);
         for (int64_t i = 0; relative && i < rows; i += ROWS) {
             const int64_t count = min64(ROWS, rows - i), column = rows - i - count;
-            multiply(from(s.by_distance, i, column), from(s.position_q, i, 0), from(s.positions_t, 0, farthest + column),
-                     count, keys + count - 1, size, false);
+            multiply(from(s.by_distance, i, column), from(s.position_q, i, 0),
+                     from(s.positions_t, 0, farthest + column), count, keys + count - 1, size, false);
         }
         if (backward) {
             read_rows(s.out, job->out, (first + top) * width + own, width, rows, size, NULL, 1, bf16);
@@ -167,7 +175,8 @@ static void attend(const Job *job, Scratch s, int64_t head, int64_t utterance, f
             const uint32_t key = row_key(job->dropout, (first + top + i) * job->heads + head);
             if (!backward) {
                 for (int64_t j = 0; job->dropout.threshold && j < keys; j += LANES)
-                    store(probability, j, LANES, false, drop(load(probability, j, LANES, false), job->dropout, key, base + j));
+                    store(probability, j, LANES, false,
+                          drop(load(probability, j, LANES, false), job->dropout, key, base + j));
                 continue;
             }
             // `grad` becomes that of the scores, and `probability` the weights after dropout.
@@ -197,7 +206,8 @@ static void attend(const Job *job, Scratch s, int64_t head, int64_t utterance, f
         multiply(from(s.k_grad, base, 0), transposed(s.weights), s.content_q, keys, size, rows, true);
         multiply(s.q_grad, s.weights, from(s.k, base, 0), rows, size, keys, false);
         if (relative) {
-            multiply(from(s.position_grad, farthest, 0), transposed(s.by_distance), s.position_q, distances, size, rows, true);
+            multiply(from(s.position_grad, farthest, 0), transposed(s.by_distance), s.position_q,
+                     distances, size, rows, true);
             multiply(s.out, s.by_distance, from(s.positions, farthest, 0), rows, size, distances, false);
             add_rows(s.q_grad, bias_grads + own, 0, rows, size, scale);
             add_rows(s.out, bias_grads + width + own, 0, rows, size, scale);
@@ -228,7 +238,8 @@ static void attention_task(const void *context, int64_t index, void *scratch) {
     for (int64_t u = part; u < job->utterances; u += job->parts)
         attend(job, s, head, u, has_position_grads ? job->bias_grads + part * 2 * width : NULL);
     if (has_position_grads)
-        add_rows(s.position_grad, job->position_grads + part * distances * width + head * size, width, distances, size, 1);
+        add_rows(s.position_grad, job->position_grads + part * distances * width + head * size,
+                 width, distances, size, 1);
 }
 
 // With `qkv_grad` this is the backward pass.

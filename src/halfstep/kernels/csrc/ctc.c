@@ -116,8 +116,10 @@ static void ctc_task(const void *context, int64_t u, void *scratch) {
 EXPORT int ctc(const float *log_probs, const int64_t *offsets, const int64_t *tokens, const int64_t *token_offsets,
                float *losses, float *grad, int64_t utterances, int64_t classes) {
     int64_t floats = 0;
-    for (int64_t u = 0; u < utterances; u++)
-        floats = max64(floats, (4 * (offsets[u + 1] - offsets[u]) + 3) * width_for(token_offsets[u + 1] - token_offsets[u]));
+    for (int64_t u = 0; u < utterances; u++) {
+        const int64_t frames = offsets[u + 1] - offsets[u], length = token_offsets[u + 1] - token_offsets[u];
+        floats = max64(floats, (4 * frames + 3) * width_for(length));
+    }
     Job job = {log_probs, offsets, tokens, token_offsets, losses, grad, classes};
     return run_tasks(ctc_task, &job, utterances, floats * sizeof(float));
 }

@@ -47,14 +47,16 @@ static void forward_task(const void *context, int64_t index, void *scratch) {
         job.statistics[2 * t] = mean, job.statistics[2 * t + 1] = scale;
         FOR_VECTORS(c, count, 0, job.width,
             vec unit = (load(sum, row + c, count, false) - mean) * scale;
-            store(job.normed, row + c, count, job.normed_bf16, unit * load(job.weight, c, count, false) + load(job.bias, c, count, false));
+            vec normed = unit * load(job.weight, c, count, false) + load(job.bias, c, count, false);
+            store(job.normed, row + c, count, job.normed_bf16, normed);
         );
     }
 }
 
 EXPORT int add_and_norm(const float *stream, const void *branch, const float *branch_bias, const float *weight,
                         const float *bias, float *sum, float *statistics, void *normed, int64_t rows, int64_t width,
-                        double eps, double gain, double dropout, int64_t seed, int64_t branch_bf16, int64_t normed_bf16) {
+                        double eps, double gain, double dropout, int64_t seed,
+                        int64_t branch_bf16, int64_t normed_bf16) {
     Job job = {stream, branch, branch_bias, weight, bias, sum, statistics, normed, rows, width, gain, eps,
                make_dropout(dropout, seed), branch_bf16, normed_bf16};
     return run_tasks(forward_task, &job, ceil_div(rows, TASK_ROWS), 0);
@@ -106,11 +108,12 @@ static void backward_task(const void *context, int64_t part, void *scratch) {
     }
 }
 
-EXPORT int add_and_norm_backward(const float *sum_grad, const void *normed_grad, const float *sum, const float *statistics,
-                                 const float *weight, float *stream_grad, void *branch_grad, float *column_grads,
+EXPORT int add_and_norm_backward(const float *sum_grad, const void *normed_grad, const float *sum,
+                                 const float *statistics, const float *weight,
+                                 float *stream_grad, void *branch_grad, float *column_grads,
                                  int64_t rows, int64_t width, int64_t parts, double gain, double dropout, int64_t seed,
                                  int64_t branch_bf16, int64_t normed_bf16) {
-    BackwardJob job = {sum_grad, normed_grad, sum, statistics, weight, stream_grad, branch_grad, column_grads, rows, width,
-                       parts, gain, make_dropout(dropout, seed), branch_bf16, normed_bf16};
+    BackwardJob job = {sum_grad, normed_grad, sum, statistics, weight, stream_grad, branch_grad, column_grads,
+                       rows, width, parts, gain, make_dropout(dropout, seed), branch_bf16, normed_bf16};
     return run_tasks(backward_task, &job, parts, 0);
 }

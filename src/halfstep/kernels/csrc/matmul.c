@@ -8,8 +8,8 @@
 #include "tile.h"
 
 enum {
-    DEPTH = 512,                    // the most terms that a tile adds in one go
-    BLOCK_BYTES = 256 << 10,        // of B, to stay in the second-level cache
+    DEPTH = 512,              // the most terms that a tile adds in one go
+    BLOCK_BYTES = 256 << 10,  // of B, to stay in the second-level cache
 };
 
 // Copies [depth, width] of a row-major matrix into panels of `panel` columns, with zeros to fill the last.
@@ -18,7 +18,8 @@ INLINE void pack(float *packed, const float *matrix, int64_t stride, int64_t dep
         const float *row = matrix + k * stride;
         for (int64_t j = 0; j < width; j += panel) {
             float *to = packed + j * depth + k * panel;
-            UNROLL for (int column = 0; column < panel; column += 16) __builtin_prefetch(row + 4 * stride + j + column);
+            UNROLL for (int column = 0; column < panel; column += 16)
+                __builtin_prefetch(row + 4 * stride + j + column);
             if (j + panel <= width) {
                 UNROLL for (int v = 0; v < panel; v += LANES) store(to, v, LANES, false, load(row, j + v, LANES, false));
             } else {
@@ -67,7 +68,8 @@ static void product_task(const void *context, int64_t index, void *scratch) {
                     Tile tile = {c, job.columns, last_row - i, job.columns - j,
                                  k ? c : job.bias ? job.bias + j : NULL, k ? job.columns : 0};
                     const float *next_row = a + (ROWS + n % ROWS) * job.depth;
-                    multiply_tile(tile, a, job.depth, 1, job.panels + j * job.depth + k * PANEL, PANEL, depth, next_row, 4);
+                    multiply_tile(tile, a, job.depth, 1, job.panels + j * job.depth + k * PANEL, PANEL, depth,
+                                  next_row, 4);
                 }
             }
     }
@@ -138,7 +140,8 @@ static void correlation_task(const void *context, int64_t index, void *scratch) 
                     Tile tile = {c, job.columns, last_row - i, width - j, t ? c : NULL, job.columns};
                     // The first twelve tiles fetch the next strip: three lines wide, a quarter of it at a time.
                     const float *ahead = n < 12 ? next + n / 3 * (FRAMES / 4) * job.rows + n % 3 * 16 : c;
-                    multiply_tile(tile, strip + (i - top) * depth, 1, ROWS, panels + j * depth, PANEL, depth, ahead, n < 12 ? job.rows : 0);
+                    multiply_tile(tile, strip + (i - top) * depth, 1, ROWS, panels + j * depth, PANEL, depth,
+                                  ahead, n < 12 ? job.rows : 0);
                 }
         }
     }
@@ -163,7 +166,8 @@ EXPORT int linear_backward(const float *grad, const float *x, const float *weigh
                            int64_t rows, int64_t inputs, int64_t outputs) {
     int64_t across = ceil_div(inputs, WIDEST), down = 1;
     while (across * down < thread_count()) outputs / down >= inputs / across ? down++ : across++;
-    const int64_t task_rows = ceil_div(outputs, down * ROWS) * ROWS, task_columns = ceil_div(inputs, across * PANEL) * PANEL;
+    const int64_t task_rows = ceil_div(outputs, down * ROWS) * ROWS;
+    const int64_t task_columns = ceil_div(inputs, across * PANEL) * PANEL;
     BackwardJob job = {{grad, x, weight_grad, rows, outputs, inputs, task_rows, task_columns},
                        {grad, weight, NULL, x_grad, NULL, rows, outputs, inputs, false},
                        weight_grad ? ceil_div(outputs, task_rows) * ceil_div(inputs, task_columns) : 0};

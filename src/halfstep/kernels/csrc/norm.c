@@ -87,7 +87,8 @@ INLINE void moments_backward_cell(const MomentsBackwardJob job, Cell cell, bool 
             vec centred = load(job.x, t * channels + c, count, bf16) - load(job.mean, own + c, count, false);
             vec extra = load(job.mean_grad, own + c, count, false)
                       + (centred + centred) * load(job.variance_grad, own + c, count, false);
-            store(job.grad, t * channels + c, count, bf16, load(job.grad, t * channels + c, count, bf16) + share * extra);
+            vec grad = load(job.grad, t * channels + c, count, bf16) + share * extra;
+            store(job.grad, t * channels + c, count, bf16, grad);
         );
 }
 
@@ -177,8 +178,10 @@ static void activate_task(const void *context, int64_t index, void *scratch) {
     (void)scratch;
     const ActivateJob *job = context;
     const Cell cell = cell_at(job->grid, index);
-    if (job->shift_grad) job->bf16 ? activate_variants(job, cell, true, true) : activate_variants(job, cell, true, false);
-    else job->bf16 ? activate_variants(job, cell, false, true) : activate_variants(job, cell, false, false);
+    if (job->shift_grad && job->bf16) activate_variants(job, cell, true, true);
+    else if (job->shift_grad) activate_variants(job, cell, true, false);
+    else if (job->bf16) activate_variants(job, cell, false, true);
+    else activate_variants(job, cell, false, false);
 }
 
 // With `shift_grad` this is the backward pass.

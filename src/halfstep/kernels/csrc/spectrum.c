@@ -40,7 +40,8 @@ static void spectrum_task(const void *context, int64_t index, void *scratch) {
     for (int64_t frame = index * GROUPS_IN_TASK * LANES; frame < end; frame += LANES) {
         // Even samples are the real parts and odd ones the imaginary parts of an FFT of half the size.
         const float *samples[LANES];
-        for (int lane = 0; lane < LANES; lane++) samples[lane] = job->signal + job->starts[min64(frame + lane, end - 1)];
+        for (int lane = 0; lane < LANES; lane++)
+            samples[lane] = job->signal + job->starts[min64(frame + lane, end - 1)];
         for (int64_t n = 0; n < job->fft_size; n++) {
             vec values = splat(0);
             if (n < job->window_size) {
@@ -84,7 +85,8 @@ EXPORT int filtered_spectrum(const float *signal, const int64_t *starts, const f
             if (!job.end_bin[band]) job.first_bin[band] = k;
             job.end_bin[band] = k + 1;
         }
-    int failed = run_tasks(spectrum_task, &job, ceil_div(frames, GROUPS_IN_TASK * LANES), (2 * size + bins) * sizeof(vec));
+    const int64_t tasks = ceil_div(frames, GROUPS_IN_TASK * LANES);
+    int failed = run_tasks(spectrum_task, &job, tasks, (2 * size + bins) * sizeof(vec));
     free(tables);
     return failed;
 }

@@ -34,12 +34,14 @@ INLINE void multiply_tile(Tile tile, const float *a, int64_t a_stride, const int
     UNROLL for (int i = 0; i < ROWS; i++) {
         a_rows[i] = a + min64(i, tile.rows - 1) * a_stride;
         UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] = splat(0);
-        UNROLL for (int column = 0; column < PANEL; column += 16) __builtin_prefetch(tile.c + i * tile.c_stride + column);
+        UNROLL for (int column = 0; column < PANEL; column += 16)
+            __builtin_prefetch(tile.c + i * tile.c_stride + column);
     }
     int64_t k = 0;
     for (; k + 4 <= depth; k += 4, ahead += ahead_step) {
         __builtin_prefetch(ahead, 0, 2);
-        _Pragma("GCC unroll 2") for (int j = 0; j < 4; j++) add_term(sums, a_rows, (k + j) * a_step, b + (k + j) * b_step);
+        _Pragma("GCC unroll 2") for (int j = 0; j < 4; j++)
+            add_term(sums, a_rows, (k + j) * a_step, b + (k + j) * b_step);
     }
     for (; k < depth; k++) add_term(sums, a_rows, k * a_step, b + k * b_step);
     if (tile.rows >= ROWS && tile.columns >= PANEL) {
