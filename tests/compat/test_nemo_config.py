@@ -56,7 +56,7 @@ def test_a_plain_config_needs_no_comment(load, said):
         (f"{SPEED}.prob=0", "augment.speed", None),
         ("model.tokenizer.dir=??? model.tokenizer.type=???", "vocabulary.kind", "sentencepiece"),
         ("model.tokenizer.dir=pieces model.tokenizer.model_path=nemo:x", "vocabulary.path", "pieces"),
-        ("model.ctc_reduction=mean_volume", "loss_per", "token"),
+        ("model.ctc_reduction=mean_volume", "model.loss_per", "token"),
         ("model.optim.name=adamw", "optimizer.weight_decay", 0.01),
         ("model.optim.name=sgd", "optimizer.betas", None),
         ("model.optim._target_=torch.optim.Adam", "optimizer.name", "adam"),

@@ -52,7 +52,7 @@ def test_accumulating_equals_one_large_batch(train, loss_per):
         "model.encoder.blocks.1.dropout=0",
         "model.features.dither=0",
     )
-    settings += ("~augment", f"loss_per={loss_per}")
+    settings += ("~augment", f"model.loss_per={loss_per}")
     whole = train(*settings, batch_size=22, max_steps=1, precision="fp64", out="whole")
     parts = train(*settings, batch_size=5, accumulate=5, max_steps=1, precision="fp64")
     assert metric_rows(parts.folder)[0]["loss"] == pytest.approx(

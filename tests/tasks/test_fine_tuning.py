@@ -190,3 +190,41 @@ def test_nemos_own_config_for_fine_tuning(shared, tones, tmp_path):
     assert after.network.config.encoder == before.network.config.encoder.model_copy(
         update={"attention_dropout": 0.25}
     )
+
+
+def test_a_reused_config_leaves_the_models_feature_style_alone(train, trained, tmp_path, said):
+    old = halfstep.export(trained.model, tmp_path / "old.nemo", feature_style="old")
+    for out, flags, edges in [("kept", {}, "reflect"), ("asked", {"feature_style": "new"}, "zeros")]:
+        run = halfstep.train(
+            trained.folder / "config.yaml", init=old, out=tmp_path / out, max_steps=1, **flags
+        )
+        assert halfstep.load(run.model).network.config.features.edges == edges
+    assert "edges: 'reflect', not 'zeros'" in said.text
+
+
+def test_the_losss_reduction_travels_with_the_model(train, tmp_path):
+    exported = halfstep.export(train("model.loss_per=token", max_steps=1).model, tmp_path / "model.nemo")
+    for out, overrides, expected in [("kept", [], "token"), ("asked", ["model.loss_per=batch"], "batch")]:
+        run = train(*overrides, init=exported, max_steps=1, out=out)
+        assert halfstep.load(run.model).network.config.loss_per == expected
+
+
+def test_a_noam_schedule_follows_the_width_that_is_trained(train):
+    def conformer(width):
+        schedule = "schedule={name: noam, warmup_steps: 1, model_width: '${model.encoder.width}'}"
+        return "~model.encoder", f"model.encoder={{kind: conformer, layers: 1, width: {width}}}", schedule
+
+    first = train(*conformer(16), max_steps=1, out="first")
+    second = train(*conformer(64), init=first.model, max_steps=1)
+    assert metric_rows(second.folder)[0]["lr"] == metric_rows(first.folder)[0]["lr"] == 0.01 / 4
+
+
+def test_another_init_does_not_pass_for_the_origin_of_a_resumed_run(train, trained, said):
+    train(init=trained.model, max_steps=1)
+    run = train(init="other.nemo", max_steps=2)
+    assert "not from other.nemo" in said.text and "other.nemo" not in (run.folder / "config.yaml").read_text()
+
+
+def test_settings_for_another_kind_of_encoder_say_so(from_nemo_config, trained):
+    found = from_nemo_config("+model.encoder.dropout_att=0.2", init=trained.model, command=halfstep.check)
+    assert "another kind of encoder" in found.problems[0]

@@ -89,6 +89,7 @@ def _model_in(path: Path) -> Path:
             return folder  # reading it says what is wrong with it
     inside = [
         *sorted(path.glob("*.ckpt")),
+        *sorted(path.glob("step-*")),
         *sorted(path.glob("checkpoints/*.nemo")),
         *(found.parent for found in sorted(path.glob("*/config.yaml"))),
     ]

@@ -18,7 +18,7 @@ from halfstep.engine.resume import compare_settings, resolve_devices
 from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import UserError
 from halfstep.kernels import native
-from halfstep.messages import counted, note, say
+from halfstep.messages import counted, note, say, warn
 from halfstep.nn.weights import initialize
 from halfstep.tasks.ctc import CtcTask
 from halfstep.tasks.fine_tuning import freeze
@@ -65,7 +65,13 @@ class Setup:
         self.device = choose_device(loaded.config.trainer.device)
         self.progress = (progress if out else self.folder.progress()) or Progress()
         checkpoint = self.folder.checkpoints.path(self.progress.step) if self.progress.step else None
-        config, self.start = find_start(loaded, checkpoint, flags.get("tokenizer"))
+        config, self.start = find_start(loaded, checkpoint, flags)
+        if checkpoint and config.init != (began_with := self.progress.settings.get("init")):
+            warn(
+                f"{self.folder.path} goes on from its own checkpoint, not from {config.init}. To start from "
+                "that, give another --out."
+            )
+            config = config.model_copy(update={"init": began_with})
         self.config: CtcConfig = resolve_devices(config, self.progress, self.device)
         compare_settings(self.config, self.progress, self.folder)
         monitored(self.config, CtcTask)

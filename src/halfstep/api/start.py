@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from halfstep.api.flags import RunFlags
 from halfstep.api.loading import find_model, read_model
 from halfstep.compat.configs import LoadedConfig
 from halfstep.config.ctc import CtcConfig
@@ -17,10 +18,10 @@ from halfstep.tasks.recognizer import read_recognizer
 
 
 def find_start(
-    loaded: LoadedConfig, checkpoint: Path | None, tokenizer: Source | None
+    loaded: LoadedConfig, checkpoint: Path | None, flags: RunFlags
 ) -> tuple[CtcConfig, Start | None]:
     """The settled config, and the run's own checkpoint if it has one, or else its `init`, or else nothing."""
-    config = loaded.config
+    config, tokenizer = loaded.config, flags.get("tokenizer")
     if not config.init:
         if tokenizer:
             raise UserError(
@@ -28,13 +29,19 @@ def find_start(
                 f"--init. To train with a tokenizer, set {config.spelling('vocabulary.path')}."
             )
         return config, Start(*read_recognizer(checkpoint)) if checkpoint else None
-    start = Start(*read_recognizer(checkpoint)) if checkpoint else _read_init(config, config.init, tokenizer)
+    # Every run's config.yaml names its edges, so a file alone does not change those of the model.
+    changes_edges = bool(flags.get("feature_style")) or "model.features.edges" in loaded.document.overridden
+    edges = lookup(config.model, "features.edges") if changes_edges else None
+    start = (
+        Start(*read_recognizer(checkpoint))
+        if checkpoint
+        else _read_init(config, config.init, tokenizer, edges)
+    )
     kind = "sentencepiece" if isinstance(start.vocabulary, SentencePieceVocabulary) else "characters"
-    return settle(config, start.network.config, kind, loaded.document), start
+    return settle(config, start.network.config, kind, loaded.document, changes_edges=changes_edges), start
 
 
-def _read_init(draft: CtcConfig, init: str, tokenizer: Source | None) -> Start:
-    edges = lookup(draft.model, "features.edges")
+def _read_init(draft: CtcConfig, init: str, tokenizer: Source | None, edges: str | None) -> Start:
     style = next((style for style, meant in FEATURE_STYLES.items() if meant == edges), None)
     start = Start(
         *read_model(find_model(init), tokenizer, style, needs_tokenizer=not draft.vocabulary.is_decided)

@@ -11,7 +11,6 @@ from halfstep.config.document import Document, Problem, join, overlap
 from halfstep.config.fine_tuning import FineTuningDraft
 
 _MODEL_SECTIONS = ("encoder", "preprocessor", "train_ds", "JasperEncoder")
-_LOSS_PER = {"mean_batch": "utterance", "mean_volume": "token", "mean": "utterance_token", "sum": "batch"}
 _MODEL_REFUSED = {
     "adapters": "adapters",
     "optim_param_groups": "optimizer settings for parts of a model",
@@ -74,7 +73,7 @@ def translate(
 
 
 def _translate_the_rest(root: Block, model: Block) -> None:
-    model.put("loss_per", model.choose("ctc_reduction", _LOSS_PER), "ctc_reduction")
+    model.put("model.loss_per", model.choose("ctc_reduction", nemo_model.LOSS_PER), "ctc_reduction")
     model.refuse_if_on(_MODEL_REFUSED)
     model.ignore_all(_MODEL_IGNORED)
     root.ignore("hydra", "halfstep does not run under Hydra")

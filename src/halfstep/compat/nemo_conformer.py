@@ -43,7 +43,7 @@ def translate_conformer(encoder: Block, inputs: int | None) -> int | None:
     encoder.translation.spellings[_ENCODER] = encoder.key
     encoder.derived("feat_in", inputs, "the preprocessor")
     _put(encoder, "kind", "conformer", "_target_")
-    if encoder.peek("n_layers") is not None:
+    if encoder.peek("n_layers") is not None and encoder.peek("d_model") is not None:
         _put(encoder, "position_dropout", 0.1, "dropout_emb")
     encoder.copy(_ENCODER, KEYS)
     _translate_subsampling(encoder)
@@ -64,9 +64,12 @@ def _put(encoder: Block, ours: str, value: Any, theirs: str) -> None:
 
 def _translate_subsampling(encoder: Block) -> None:
     if encoder.peek("subsampling", "striding") in OFF or encoder.peek("subsampling_factor") == 1:
+        deciding, moot = "subsampling", "subsampling_factor"
+        if encoder.peek("subsampling_factor") == 1:
+            deciding, moot = moot, deciding
+        encoder.take(deciding)
         encoder.ignore(
-            "subsampling subsampling_factor subsampling_conv_channels causal_downsampling",
-            "the features are not subsampled",
+            f"{moot} subsampling_conv_channels causal_downsampling", "the features are not subsampled"
         )
         _put(encoder, "subsampling.factor", 1, "subsampling_factor")
     else:
@@ -91,13 +94,13 @@ def _translate_attention(encoder: Block) -> None:
         _put(encoder, "tie_position_biases", True, "untie_biases")
     encoder.ignore("untie_biases", "only rel_pos attention can share its biases")
 
-    left, right = _context_size(encoder)
     style = encoder.choose("att_context_style", _STYLES)
+    is_unread = style == "chunked_limited_with_rc" and kind != _LOCAL
+    left, right = (-1, -1) if is_unread else _context_size(encoder)
     if kind == _LOCAL:
         _translate_local_attention(encoder, left, right)
-    elif style == "chunked_limited_with_rc":  # which limits the context only while it trains
-        left = right = -1
-        encoder.overrule("att_context_size", f"NeMo does not read it with {style}")
+    elif is_unread:  # that style limits the context only while it trains
+        encoder.ignore("att_context_size att_context_probs", f"NeMo does not read it with {style}")
     elif style == "chunked_limited" and right >= 0:
         chunk = right + 1
         left, right = left // chunk * chunk, 0

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from halfstep.compat import nemo_conformer
+from halfstep.compat.nemo_model import LOSS_PER
 from halfstep.config.conformer import AttentionContext, ConformerConfig
 from halfstep.config.ctc import CtcModelConfig
 from halfstep.config.features import FeatureConfig
@@ -34,7 +35,8 @@ def model_sections(
         "init_mode": _init_mode(config.head_init),
     }
     sections = {"preprocessor": _preprocessor(features), "encoder": section, "decoder": decoder}
-    return {"sample_rate": features.sample_rate, **sections}, obstacles
+    reduction = next(theirs for theirs, ours in LOSS_PER.items() if ours == config.loss_per)
+    return {"sample_rate": features.sample_rate, "ctc_reduction": reduction, **sections}, obstacles
 
 
 def _preprocessor(features: FeatureConfig) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from halfstep import messages
 from halfstep.compat.nemo_archive import SavedModel, open_archive
 from halfstep.compat.nemo_checkpoint import is_checkpoint, read_checkpoint
 from halfstep.compat.nemo_kinds import is_hybrid, refuse_other_kinds
-from halfstep.compat.nemo_model import padding_caveat, translate_model
+from halfstep.compat.nemo_model import LOSS_PER, padding_caveat, translate_model
 from halfstep.compat.nemo_symbols import Symbols
 from halfstep.compat.nemo_translation import Block, Translation
 from halfstep.compat.nemo_weights import import_weights, without_transducer
@@ -52,6 +52,7 @@ def _import(
     symbols = Symbols(saved, model, translate_model(model, head))
     style, explanation = _choose_style(model.get("nemo_version", str), feature_style)
     translation.put("model.features.edges", FEATURE_STYLES[style])
+    translation.put("model.loss_per", LOSS_PER.get(str(head.peek("ctc_reduction")), "utterance"))
     config = translation.finish(CtcModelConfig, "model")
 
     vocabulary = symbols.vocabulary(tokenizer, needs_tokenizer=needs_tokenizer)

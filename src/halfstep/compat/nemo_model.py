@@ -9,6 +9,8 @@ from halfstep.compat.nemo_jasper import INITIALIZERS, translate_jasper
 from halfstep.compat.nemo_translation import Block
 from halfstep.config.ctc import CtcModelConfig
 
+LOSS_PER = {"mean_batch": "utterance", "mean_volume": "token", "mean": "utterance_token", "sum": "batch"}
+
 _FEATURES = "model.features"
 _FEATURE_KEYS = {
     "lowfreq": "low_hz",

@@ -22,7 +22,7 @@ _ACCELERATORS = {
 }
 _TRAINER_REFUSED = {
     "max_time": "a time limit",
-    "resume_from_checkpoint": "resuming from a Lightning checkpoint",
+    "resume_from_checkpoint": "resuming from a Lightning checkpoint (--init starts from its weights)",
     "callbacks": "Lightning's callbacks",
     "early_stop_callback": "early stopping",
     "overfit_batches overfit_pct": "overfitting on a few batches (limit_train_batches comes close)",
@@ -51,7 +51,7 @@ _TRAINER_IGNORED = {
     "limit_predict_batches": "training makes no prediction pass",
 }
 _MANAGER_REFUSED = {
-    "resume_from_checkpoint": "resuming from a Lightning checkpoint",
+    "resume_from_checkpoint": "resuming from a Lightning checkpoint (--init starts from its weights)",
     "create_early_stopping_callback create_ipl_epoch_stopper_callback": "early stopping",
     "max_time_per_run": "a time limit",
     "ema.enable": "a moving average of the weights",
@@ -111,7 +111,8 @@ def translate_trainer(root: Block, splits: dict[str, Block]) -> None:
     trainer.refuse_if_on(_TRAINER_REFUSED)
     trainer.ignore_all(_TRAINER_IGNORED)
     batch_size = translation.setting("data.train.batch_size", 32)
-    if trainer.peek("sync_batchnorm") not in OFF and batch_size in range(1, 8):
+    has_other_norm = translation.setting("model.encoder.conv_norm") not in (None, "batch")
+    if trainer.peek("sync_batchnorm") not in OFF and batch_size in range(1, 8) and not has_other_norm:
         translation.warnings.append(
             f"{trainer.spelling('sync_batchnorm')} has no effect, and batch-norm statistics over "
             f"micro-batches of {batch_size} are noisy; use a batch size of 8 or more"

@@ -40,6 +40,9 @@ class CtcModelConfig(Section):
     features: FeatureConfig = FeatureConfig()
     encoder: EncoderConfig
     head_init: Initializer = "xavier_uniform"
+    loss_per: Literal["utterance", "token", "utterance_token", "batch"] = "utterance"
+    """What the summed loss is divided by. `utterance_token` averages each utterance's loss per token;
+    `batch` averages the sums of the micro-batches."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -141,9 +144,6 @@ class CtcConfig(TrainingConfig):
     vocabulary: VocabularyConfig = VocabularyConfig()
     data: SpeechData = SpeechData()
     augment: AugmentConfig = AugmentConfig()
-    loss_per: Literal["utterance", "token", "utterance_token", "batch"] = "utterance"
-    """What the summed loss is divided by. `utterance_token` averages each utterance's loss per token;
-    `batch` averages the sums of the micro-batches."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

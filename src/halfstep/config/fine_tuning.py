@@ -5,13 +5,14 @@ from typing import Any
 
 from halfstep import messages
 from halfstep.config.ctc import CtcConfig, CtcModelConfig
-from halfstep.config.document import Document, assign, lookup, walk
+from halfstep.config.document import Document, Problem, assign, lookup, walk
+from halfstep.config.training import ScheduleConfig
 from halfstep.config.validation import shown, validate
 
 _ADJUSTABLE = {
     *("dropout", "input_dropout", "position_dropout", "attention_dropout"),
     *("layer_drop", "layer_drop_mode", "layer_drop_from"),
-    *("dither", "edges", "init", "head_init"),
+    *("dither", "init", "head_init", "loss_per"),
 }
 """The names of the settings that the config decides. The trained model decides the others."""
 
@@ -22,28 +23,37 @@ class FineTuningDraft(CtcConfig):
     model: Any = None
 
 
-def settle(draft: CtcConfig, trained: CtcModelConfig, vocabulary_kind: str, document: Document) -> CtcConfig:
+def settle(
+    draft: CtcConfig,
+    trained: CtcModelConfig,
+    vocabulary_kind: str,
+    document: Document,
+    *,
+    changes_edges: bool,
+) -> CtcConfig:
     """The config with the trained model's architecture and features, and with a note where it had others."""
     values = trained.model_dump(mode="json")
     asked = _asked_for(draft, values, document)
     encoder, other = asked["encoder"], values["encoder"]
-    differences = []
+    schedule = _with_real_width(draft, encoder.get("width"), other.get("width"))
+    differences = {}
     if _outline(encoder) != _outline(other):
-        differences.append(f"{draft.spelling('model.encoder')}: {_outline(other)}, not {_outline(encoder)}")
+        differences[draft.spelling("model.encoder")] = f"{_outline(other)}, not {_outline(encoder)}"
         del asked["encoder"]
     for key, value in walk(asked):
         if isinstance(value, dict | list) or value == lookup(values, key):
             continue
-        if key.rpartition(".")[2] in _ADJUSTABLE:
+        if key.rpartition(".")[2] in _ADJUSTABLE or (key == "features.edges" and changes_edges):
             assign(values, key, value)
-        else:
-            differences.append(
-                f"{draft.spelling(f'model.{key}')}: {shown(lookup(values, key))}, not {shown(value)}"
-            )
+        elif document.has(spelling := draft.spelling(f"model.{key}")):
+            # A foreign file may give the setting in other units.
+            is_comparable = document.get(spelling) in (value, [value])
+            own = shown(lookup(values, key)) if is_comparable else "another value"
+            differences[spelling] = f"{own}, not {shown(document.get(spelling))}"
     if differences:
         messages.note(
             f"the architecture and the features are those of {draft.init}, where the config differs:"
-            f"{messages.listed(differences, 8)}"
+            f"{messages.listed([': '.join(each) for each in differences.items()], 8)}"
         )
     vocabulary = draft.vocabulary
     if not vocabulary.is_decided:
@@ -53,16 +63,30 @@ def settle(draft: CtcConfig, trained: CtcModelConfig, vocabulary_kind: str, docu
                 "the config names another or --new-vocabulary is given"
             )
         vocabulary = vocabulary.model_copy(update={"kind": vocabulary_kind})
-    settled = CtcConfig(**{**dict(draft), "model": values, "vocabulary": vocabulary})
+    settled = CtcConfig(**{**dict(draft), "model": values, "vocabulary": vocabulary, "schedule": schedule})
     return settled.spelled_as(draft.spellings)
+
+
+def _with_real_width(draft: CtcConfig, asked: int | None, real: int | None) -> ScheduleConfig:
+    """A Noam schedule that was written for the config's encoder follows the encoder that is trained."""
+    schedule = draft.schedule
+    if schedule.name != "noam" or not real or schedule.model_width != asked or asked == real:
+        return schedule
+    messages.note(f"{draft.spelling('schedule.model_width')} follows the model's width, {real}")
+    return schedule.model_copy(update={"model_width": real})
 
 
 def _asked_for(draft: CtcConfig, trained: dict[str, Any], document: Document) -> dict[str, Any]:
     """The config's model, checked, with the trained model's settings wherever it gives none."""
     wishes, model = dict(draft)["model"] or {}, copy.deepcopy(trained)
-    is_other_kind = lookup(wishes, "encoder.kind") not in (None, model["encoder"]["kind"])
-    if is_other_kind or lookup(wishes, "encoder.blocks") or lookup(wishes, "encoder.layers"):
+    if lookup(wishes, "encoder.blocks") or (
+        lookup(wishes, "encoder.layers") and lookup(wishes, "encoder.width")
+    ):
         del model["encoder"]  # the config describes one of its own
+    elif lookup(wishes, "encoder.kind") not in (None, model["encoder"]["kind"]):
+        kind = _outline(model["encoder"])
+        text = f"these settings are for another kind of encoder than {draft.init} has ({kind}). Remove them."
+        raise document.error([Problem(draft.spelling("model.encoder"), text)])
     values = {**draft.model_dump(), "model": model}
     for key, value in walk({"model": wishes}):
         if not isinstance(value, dict):

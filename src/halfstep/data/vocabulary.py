@@ -198,7 +198,9 @@ def build_vocabulary(config: VocabularyConfig, texts: Iterable[str]) -> Vocabula
 
 def read_tokenizer(path: Path, remedy: str) -> SentencePieceVocabulary:
     """From its file, or from the folder of that."""
-    path = path / TOKENIZER_FILE if path.is_dir() else path
+    if path.is_dir():
+        found = list(path.glob(f"*{TOKENIZER_FILE}"))  # archives put a hash before the name
+        path = found[0] if len(found) == 1 else path / TOKENIZER_FILE
     try:
         return SentencePieceVocabulary(path.read_bytes())
     except OSError as error:

@@ -113,13 +113,13 @@ class CtcTask:
     def _count(self, transcripts: Sequence[Sequence[int]]) -> int:
         """What a loss summed over these transcripts is divided by."""
         counts = {"token": max(sum(map(len, transcripts)), 1), "batch": 1}
-        return counts.get(self.config.loss_per, len(transcripts)) if transcripts else 0
+        return counts.get(self.config.model.loss_per, len(transcripts)) if transcripts else 0
 
     def _forward(self, batch: SpeechBatch, dtype: torch.dtype) -> tuple[Tensor, PackedLayout, Tensor]:
         features, layout = self.model.features.packed(batch.waves)
         log_probs, layout = self.model.log_probs(batch.masks.apply(features), layout, dtype)
         losses = ctc_losses(log_probs, layout, batch.tokens)
-        if self.config.loss_per == "utterance_token":
+        if self.config.model.loss_per == "utterance_token":
             losses = losses / layout.on_device(np.array([max(len(tokens), 1) for tokens in batch.tokens]))
         return log_probs, layout, losses
 
