@@ -1,22 +1,22 @@
 """The run flags, which work alike with every kind of config."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypedDict
 
+from halfstep.compat.nemo_data import manifest_list
 from halfstep.config.features import FEATURE_STYLES, FeatureStyle
 from halfstep.config.training import DeviceName, PrecisionName
 from halfstep.config.validation import one_of
-from halfstep.data.sources import Source, as_list
+from halfstep.data.sources import Source, Sources, as_list
 from halfstep.errors import UserError
 
 
 class RunFlags(TypedDict, total=False):
     """A flag that is absent or None leaves the config as it is."""
 
-    train: Source | Iterable[Source] | None
-    val: Source | Iterable[Source] | None
+    train: Sources | None
+    val: Sources | None
     out: Source | None
     init: Source | None
     tokenizer: Source | None
@@ -77,11 +77,7 @@ def settings_from(flags: RunFlags) -> dict[str, Any]:
 
 def split_paths(paths: str) -> list[str]:
     """NeMo's users name several manifests with commas between them."""
-    return (
-        [paths]
-        if Path(paths).exists()
-        else [path.strip() for path in paths.split(",") if path.strip()] or [paths]
-    )
+    return [paths] if Path(paths).exists() else manifest_list(paths) or [paths]
 
 
 def out_folder(flags: RunFlags) -> Path | None:

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from halfstep.config.document import ABSENT, lookup, walk
+from halfstep.config.document import ABSENT, lookup, walk, within
 from halfstep.config.training import TrainingConfig
 from halfstep.config.validation import shown
 from halfstep.engine.checkpoints import Progress
@@ -48,9 +48,9 @@ def compare_settings(config: TrainingConfig, progress: Progress, folder: RunFold
     changes = {
         key: f"{config.spelling(key)}: {_shown(old)} -> {_shown(new)}"
         for key, old, new in _differences(progress.settings, config.model_dump(mode="json"))
-        if not _is_within(key, _HARMLESS)
+        if not _within_any(key, _HARMLESS)
     }
-    if fixed := [text for key, text in changes.items() if _is_within(key, _FIXED)]:
+    if fixed := [text for key, text in changes.items() if _within_any(key, _FIXED)]:
         raise UserError(
             f"{folder.path} holds a run of another model. Give another --out, or undo:{listed(fixed, 8)}"
         )
@@ -85,13 +85,13 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, An
         has_same_parts = type(before) is type(now) and (
             isinstance(before, dict) or (isinstance(before, list) and len(before) == len(now))
         )
-        if not has_same_parts and before != now and not (found and _is_within(key, (found[-1][0],))):
+        if not has_same_parts and before != now and not (found and within(key, found[-1][0])):
             found.append((key, before, now))
     return found
 
 
-def _is_within(key: str, sections: tuple[str, ...]) -> bool:
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
+def _within_any(key: str, sections: tuple[str, ...]) -> bool:
+    return any(within(key, section) for section in sections)
 
 
 def _shown(value: Any) -> str:
