@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from halfstep.config.ctc import SpeechSplit
+from halfstep.config.speech_data import SpeechSplit
 from halfstep.data.corpus import check_manifest, load_clip, open_split
 from halfstep.data.manifest import write_manifest
 from halfstep.errors import AudioError, UserError

@@ -5,7 +5,8 @@ from helpers import relative_error
 from hypothesis import given
 from hypothesis import strategies as st
 
-from halfstep.config.features import FeatureConfig, MaskConfig
+from halfstep.config.augment import MaskConfig
+from halfstep.config.features import FeatureConfig
 from halfstep.nn.features import MelFeatures
 from halfstep.nn.masks import draw_masks
 

@@ -74,7 +74,8 @@ class Setup:
             config = config.model_copy(update={"init": began_with})
         self.config: CtcConfig = resolve_devices(config, self.progress, self.device)
         compare_settings(self.config, self.progress, self.folder)
-        monitored(self.config, CtcTask)
+        if not self.config.data.train.manifests:
+            monitored(self.config, CtcTask.metric_names)
         trainer = self.config.trainer
         self.precision = choose_precision(trainer.precision, self.device, kept=self.progress.precision)
         found.precision = self.precision.name

@@ -1,11 +1,12 @@
-"""Translating the dataset sections and their augmentors."""
+"""Translating the dataset sections."""
 
 import math
 from typing import Any
 
 from pydantic import NonNegativeInt
 
-from halfstep.compat.nemo_translation import OFF, SWITCHED_OFF, Block
+from halfstep.compat.nemo_augment import translate_augmentation
+from halfstep.compat.nemo_translation import OFF, Block
 from halfstep.config.document import MISSING
 
 # In NeMo 0.10 one section holds what the splits share, with `train` and `eval` inside it.
@@ -20,9 +21,6 @@ _REFUSED = {
     "bucketing_batch_size bucket_batch_size bucketing_weights": "batch sizes or weights for buckets",
     "batch_duration quadratic_duration batch_tokens": "batches measured in seconds or tokens",
     "input_cfg cuts_path shar_path": "Lhotse's data formats",
-    "noise_path perturb_speed rir_enabled lowpass_enabled compression_enabled clipping_enabled db_norm": (
-        "Lhotse's augmentation"
-    ),
     "concatenate_samples truncate_duration cut_into_windows_duration pad_min_duration": (
         "joining, cutting or padding clips"
     ),
@@ -54,7 +52,6 @@ _IGNORED = {
     "seed": "random draws follow the run's seed",
 }
 _LIMITS = {"min_duration": "min_duration", "max_duration": "max_duration", "max_utts": "max_clips"}
-_SPEED_KEYS = {"prob": "probability", "min_speed_rate": "min_stretch", "max_speed_rate": "max_stretch"}
 
 
 def manifest_list(value: Any) -> list[str]:
@@ -67,11 +64,11 @@ def manifest_list(value: Any) -> list[str]:
 
 
 def translate_data(model: Block) -> dict[str, Block]:
-    """Fill in `data.*` and `augment.speed`. Returns the section of each split."""
+    """Fill in `data.*` and the waveform part of `augment`. Returns the section of each split."""
     splits = {split: model.child(names, strict=False) for split, names in _SECTIONS.items()}
     for split, block in splits.items():
         _translate_split(block, f"data.{split}")
-        _translate_augmentor(block.child("augmentor"), is_training=split == "train")
+        translate_augmentation(block, is_training=split == "train")
         if split == "train":
             block.copy("data.train", {"shuffle": "shuffle", "drop_last": "drop_last"})
             block.copy("data", {"num_workers": "workers"})
@@ -108,23 +105,3 @@ def _translate_split(block: Block, section: str) -> None:
             f"{block.spelling('normalize_transcripts')} is on, but halfstep does not spell out numbers or "
             "abbreviations; write them as words in the manifest"
         )
-
-
-def _translate_augmentor(augmentor: Block, *, is_training: bool) -> None:
-    for name in augmentor.names():
-        if augmentor.peek(name) in OFF or augmentor.peek(f"{name}.prob") == 0:
-            augmentor.ignore(name, SWITCHED_OFF)
-        elif not is_training:
-            augmentor.refuse_if_on({name: "augmenting the clips that are scored"})
-        elif name == "speed":
-            _translate_speed(augmentor.child(name))
-        else:
-            augmentor.refuse_if_on({name: "this augmentor, only `speed`"})
-
-
-def _translate_speed(speed: Block) -> None:
-    speed.copy("augment.speed", _SPEED_KEYS)
-    speed.put("augment.speed.choices", max(speed.get("num_rates", int, 5), 0), "num_rates")
-    speed.ignore("sr", "clips are stretched at the model's sample rate")
-    speed.ignore("resample_type", "halfstep has one resampler")
-    speed.ignore("rng", "random draws follow the run's seed")

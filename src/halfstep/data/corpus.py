@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from halfstep.config.ctc import SpeechSplit
+from halfstep.config.speech_data import SpeechSplit
 from halfstep.data.audio import Recording, check_stretch, load_audio, rounding_allowance, trim_silence
 from halfstep.data.decoders import Samples, decode
 from halfstep.data.manifest import Utterance, iter_manifest, read_manifests

@@ -64,6 +64,8 @@ class Loop(Generic[Batch]):
         result = self.trainer.step(micro_batches, lr)
         progress.step += 1
         self._skips.record(result, micro_batches)
+        for fault in (fault for micro in micro_batches for fault in micro.faults):
+            warn(f"{fault} It is left out of this batch.")
 
         size = sum(micro.size for micro in micro_batches)
         flops = sum(self.task.flops(micro) for micro in micro_batches if micro.count)

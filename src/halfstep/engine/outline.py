@@ -1,6 +1,7 @@
 """What follows from a config and its data before the first step: length, schedule and validation points."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from halfstep.config.training import TrainingConfig
@@ -12,13 +13,13 @@ from halfstep.tasks.task import Task
 _LOWEST_USEFUL_PEAK, _HIGHEST_ADAM_RATE = 5e-5, 0.1
 
 
-def monitored(config: TrainingConfig, task: type[Task[Any]]) -> str:
+def monitored(config: TrainingConfig, metrics: Sequence[str]) -> str:
     """The metric that ranks checkpoints."""
-    monitor = (config.output.monitor or task.metric_names[0]).removeprefix("val_")
-    if monitor not in task.metric_names:
+    monitor = (config.output.monitor or metrics[0]).removeprefix("val_")
+    if monitor not in metrics:
         raise UserError(
             f"{config.spelling('output.monitor')} is {config.output.monitor!r}, which this task does not "
-            f"measure. Use one of: {', '.join(f'val_{name}' for name in task.metric_names)}."
+            f"measure. Use one of: {', '.join(f'val_{name}' for name in metrics)}."
         )
     return monitor
 
@@ -33,7 +34,7 @@ class Outline:
         ]
         self.total_steps = int(min(self._limits))
         self.schedule = Schedule(config.schedule, config.optimizer.lr, self.total_steps)
-        self.monitor = monitored(config, type(task))
+        self.monitor = monitored(config, task.metric_names)
 
     def validates_after(self, step: int) -> bool:
         """`step` counts the steps that are done."""

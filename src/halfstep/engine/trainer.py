@@ -112,7 +112,7 @@ class Trainer(Generic[Batch]):
         sums: defaultdict[str, float] = defaultdict(float)
         self.model.eval()
         for batch in prefetched(feed.load, feed.plan.epoch(), workers, ahead=workers + 1):
-            for name, value in (self.task.score(batch) if batch.count else {}).items():
+            for name, value in (self.task.score(batch).sums if batch.count else {}).items():
                 sums[name] += value
         self.model.train()
         return self.task.summarize(sums)

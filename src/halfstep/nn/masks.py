@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from halfstep.config.features import MaskConfig
+from halfstep.config.augment import MaskConfig
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from halfstep.config.ctc import CtcConfig, SpeechSplit
-from halfstep.data.audio import stretch
+from halfstep.config.ctc import CtcConfig
+from halfstep.config.speech_data import SpeechSplit
+from halfstep.data.augment import WaveAugmenter
 from halfstep.data.corpus import Clip, load_clip
 from halfstep.data.plan import BatchPlan, Draw
 from halfstep.data.scoring import ErrorCounts
@@ -21,13 +21,13 @@ from halfstep.data.transcripts import frames_needed
 from halfstep.errors import AudioError
 from halfstep.kernels.ctc import ctc_losses
 from halfstep.kernels.layout import PackedLayout
-from halfstep.messages import warn
 from halfstep.models.ctc import CtcNetwork
 from halfstep.nn.masks import Masks, draw_masks
+from halfstep.phases import phase
 from halfstep.tasks.decoding import best_paths
 from halfstep.tasks.recognizer import save_recognizer
 from halfstep.tasks.speech_data import SpeechCorpus
-from halfstep.tasks.task import Feed, Metrics, MicroBatch
+from halfstep.tasks.task import Feed, Metrics, MicroBatch, Score
 
 BLANK_VALIDATIONS = 5
 """After this many validations in a row with next to no output, the user is warned."""
@@ -43,10 +43,11 @@ class SpeechBatch(MicroBatch):
 
 class CtcTask:
     size_unit = "audio_seconds"
-    metric_names: ClassVar[tuple[str, ...]] = ("wer", "cer", "loss", "empty_share")
+    metric_names: tuple[str, ...] = ("wer", "cer", "loss", "empty_share")
 
     def __init__(self, config: CtcConfig, model: CtcNetwork, corpus: SpeechCorpus) -> None:
         self.config, self.model, self.vocabulary = config, model, corpus.vocabulary
+        self._augmenter = WaveAugmenter(config.augment, config.model.features.sample_rate)
         data, trainer = config.data, config.trainer
         self.train = self._feed(corpus.train, data.train, augment=True)
         plan = dataclasses.replace(
@@ -70,18 +71,18 @@ class CtcTask:
 
     def _load(self, clips: Sequence[Clip], split: SpeechSplit, augment: bool, draw: Draw) -> SpeechBatch:
         rng, features = np.random.default_rng(draw.seed), self.config.model.features
-        waves, transcripts, utterances = [], [], []
+        waves, transcripts, utterances, faults = [], [], [], []
         for index in draw.indices:
             utterance = clips[index].utterance
             try:
                 wave = load_clip(utterance, split, features.sample_rate)
             except AudioError as error:
-                warn(f"{error} It was readable when the run began, and is left out of this batch.")
+                faults.append(str(error))
                 continue
             tokens = self.vocabulary.encode(utterance.text or "")
-            if augment and (factor := self._draw_stretch(rng)) != 1:
-                stretched = stretch(wave, factor, features.sample_rate)
-                wave = stretched if self.model.frames_for(len(stretched)) >= frames_needed(tokens) else wave
+            if augment:
+                changed = self._augmenter.apply(wave, rng)
+                wave = changed if self.model.frames_for(len(changed)) >= frames_needed(tokens) else wave
             waves.append(torch.from_numpy(wave))
             transcripts.append(tokens)
             utterances.append(utterance)
@@ -94,21 +95,12 @@ class CtcTask:
             count=self._count(transcripts),
             size=sum(map(len, waves)) / features.sample_rate,
             sources=[utterance.where for utterance in utterances],
+            faults=faults,
             waves=waves,
             tokens=transcripts,
             texts=[utterance.text or "" for utterance in utterances],
             masks=masks,
         )
-
-    def _draw_stretch(self, rng: np.random.Generator) -> float:
-        speed = self.config.augment.speed
-        if speed is None or rng.random() >= speed.probability:
-            return 1.0
-        if speed.choices:
-            return round(
-                float(rng.choice(np.linspace(speed.min_stretch, speed.max_stretch, speed.choices))), 6
-            )
-        return speed.min_stretch + rng.random() * (speed.max_stretch - speed.min_stretch)
 
     def _count(self, transcripts: Sequence[Sequence[int]]) -> int:
         """What a loss summed over these transcripts is divided by."""
@@ -116,8 +108,10 @@ class CtcTask:
         return counts.get(self.config.model.loss_per, len(transcripts)) if transcripts else 0
 
     def _forward(self, batch: SpeechBatch, dtype: torch.dtype) -> tuple[Tensor, PackedLayout, Tensor]:
-        features, layout = self.model.features.packed(batch.waves)
-        log_probs, layout = self.model.log_probs(batch.masks.apply(features), layout, dtype)
+        with phase("features"):
+            features, layout = self.model.features.packed(batch.waves)
+            features = batch.masks.apply(features)
+        log_probs, layout = self.model.log_probs(features, layout, dtype)
         losses = ctc_losses(log_probs, layout, batch.tokens)
         if self.config.model.loss_per == "utterance_token":
             losses = losses / layout.on_device(np.array([max(len(tokens), 1) for tokens in batch.tokens]))
@@ -132,7 +126,7 @@ class CtcTask:
         forward = self.model.flops(layout)
         return 2 * forward - self.model.encoder.flops(layout) if self.config.freeze.encoder else 3 * forward
 
-    def score(self, batch: SpeechBatch) -> Metrics:
+    def score(self, batch: SpeechBatch) -> Score:
         # In the weights' own type, so that the result equals that of evaluating the checkpoint.
         log_probs, layout, losses = self._forward(batch, self.model.head.weight.dtype)
         counts = ErrorCounts()
@@ -144,11 +138,8 @@ class CtcTask:
             for frames, tokens in zip(layout.lengths, batch.tokens, strict=True)
         ]
         count = self._count([tokens for tokens, fit in zip(batch.tokens, fits, strict=True) if fit])
-        return {
-            "loss": losses.cpu()[torch.tensor(fits)].sum().item(),
-            "count": count,
-            **dataclasses.asdict(counts),
-        }
+        loss = losses.cpu()[torch.tensor(fits)].sum().item()
+        return Score({"loss": loss, "count": count, **dataclasses.asdict(counts)})
 
     def summarize(self, sums: Mapping[str, float]) -> Metrics:
         counts = ErrorCounts(

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from halfstep.config.ctc import CtcConfig, SpeechSplit
+from halfstep.config.ctc import CtcConfig
+from halfstep.config.speech_data import SpeechSplit
 from halfstep.data.corpus import Clip, open_split
 from halfstep.data.hold_out import hold_out
 from halfstep.data.transcripts import check_text, keep_alignable

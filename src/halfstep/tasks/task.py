@@ -1,9 +1,9 @@
 """What the training loop asks of a task. It never asks which task it has."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,8 @@ class MicroBatch:
     """How much real data it holds, in the task's `size_unit`."""
     sources: list[str]
     """Where its examples come from, for messages."""
+    faults: list[str]
+    """Why each example that was drawn for it and is not in it could not be used."""
 
 
 Batch = TypeVar("Batch", bound=MicroBatch)
@@ -37,9 +39,31 @@ class Feed(Generic[Batch]):
     """Changes with the examples and their order, but not with where they are stored."""
 
 
+@dataclass(frozen=True)
+class Example:
+    """What the model made of one validation example, for the report."""
+
+    source: str
+    reference: str
+    output: str
+    badness: float
+    """The report shows the examples with the highest."""
+    audio: str | None = None
+    """A path for `load_audio`, with the two fields below."""
+    offset: float = 0.0
+    duration: float | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    sums: Metrics
+    """They add up over the micro-batches of a validation."""
+    examples: list[Example] = field(default_factory=list)
+
+
 class Task(Protocol[Batch]):
     size_unit: str
-    metric_names: ClassVar[tuple[str, ...]]
+    metric_names: tuple[str, ...]
     """Of a validation, the main one first."""
     train: Feed[Batch]
     val: Feed[Batch] | None
@@ -54,8 +78,7 @@ class Task(Protocol[Batch]):
     def flops(self, batch: Batch) -> int:
         """Of the forward and the backward pass."""
 
-    def score(self, batch: Batch) -> Metrics:
-        """Sums that add up over the micro-batches of a validation."""
+    def score(self, batch: Batch) -> Score: ...
 
     def summarize(self, sums: Mapping[str, float]) -> Metrics:
         """A validation's metrics from those sums."""
