@@ -1,5 +1,6 @@
 """Loading in background threads. The decoders release the GIL, so processes are not needed."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,3 +28,9 @@ def prefetched(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def loader_threads(device_type: str, wanted: int | None = None) -> int:
+    """No more than there are cores. A model on the CPU needs those itself, so by default it gets one."""
+    default = 1 if device_type == "cpu" else 8
+    return min(os.cpu_count() or 1, default if wanted is None else wanted)

@@ -15,6 +15,7 @@ from halfstep.config.document import assign
 from halfstep.data.audio import Recording, load_audio
 from halfstep.data.corpus import located
 from halfstep.data.manifest import Utterance, read_manifests
+from halfstep.data.prefetch import loader_threads
 from halfstep.data.scoring import ErrorCounts
 from halfstep.data.sources import Source, Sources, as_list, in_batches, iter_utterances, read_all
 from halfstep.data.vocabulary import Vocabulary, load_vocabulary
@@ -117,7 +118,7 @@ class Recognizer:
         if (batch_size or 1) < 1 or (channel or 0) < 0:
             raise UserError(f"batch_size is {batch_size} and channel is {channel}; neither can be negative.")
         device = self.network.head.weight.device.type
-        workers = 1 if device == "cpu" else min(os.cpu_count() or 1, 8)
+        workers = loader_threads(device)
         heard = read_all(utterances, self.sample_rate, channel, workers)
         for batch in in_batches(heard, batch_size or BATCH_SIZE, _BATCH_SECONDS[device] * self.sample_rate):
             recordings = [recording for _, recording in batch if isinstance(recording, Recording)]
