@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import NonNegativeInt
 
 from halfstep.compat.nemo_augment import translate_augmentation
+from halfstep.compat.nemo_batches import translate_batches
 from halfstep.compat.nemo_translation import OFF, Block
 from halfstep.config.document import MISSING
 
@@ -18,8 +19,9 @@ _SECTIONS = {
 _REFUSED = {
     "is_tarred": "tarred datasets",
     "is_concat": "sampling from several datasets by weight",
-    "bucketing_batch_size bucket_batch_size bucketing_weights": "batch sizes or weights for buckets",
-    "batch_duration quadratic_duration batch_tokens": "batches measured in seconds or tokens",
+    "bucketing_weights reweight_temperature multi_config": "sampling from several datasets by weight",
+    "batch_tokens use_multimodal_sampling": "batches measured in tokens",
+    "prompt_format": "prompts",
     "input_cfg cuts_path shar_path": "Lhotse's data formats",
     "concatenate_samples truncate_duration cut_into_windows_duration pad_min_duration": (
         "joining, cutting or padding clips"
@@ -29,18 +31,28 @@ _REFUSED = {
 _REFUSED_UNLESS_NEGATIVE = {
     "blank_index unk_index bos_id eos_id": "special labels in transcripts",
     "min_tps max_tps": "limits on tokens per second",
+    "max_cer min_context_speaker_similarity": "choosing clips by scores in the manifest",
 }
 _IGNORED = {
-    "pin_memory prefetch_factor persistent_workers use_dali use_lhotse defer_setup": (
-        "halfstep has its own data loader"
+    "pin_memory prefetch_factor persistent_workers use_dali use_lhotse defer_setup pretokenize metadata_only "
+    "force_map_dataset force_iterable_dataset cuda_expandable_segments": "halfstep has its own data loader",
+    "shuffle_n shuffle_buffer_size max_open_streams slice_length": (
+        "clips are read by seek, so shuffling needs no buffer or stream"
     ),
-    "shuffle_n shuffle_buffer_size tarred_shard_strategy shard_manifests tarred_random_access shard_seed": (
-        "it applies to tarred data only"
+    "tarred_shard_strategy shard_manifests force_finite": (
+        "an epoch takes every clip once, on any number of devices"
     ),
+    "tarred_random_access skip_missing_manifest_entries": "only the clips that the manifest lists are read",
     "bucketing_strategy use_bucketing num_buckets bucket_duration_bins bucket_buffer_size "
-    "num_cuts_for_bins_estimate use_semi_sorted_batching randomization_factor pad_id": (
-        "batches are packed without padding, so clips need no grouping by length"
-    ),
+    "concurrent_bucketing bucketing_2d_strict_mode num_cuts_for_bins_estimate use_semi_sorted_batching "
+    "randomization_factor pad_id": "batches are packed without padding, so clips need no grouping by length",
+    "max_cuts": "NeMo does not read it either; batch_size limits the clips in a batch",
+    "sampler_fusion sampler_weights": "multi_config is off",
+    "audio_locator_tag token_equivalent_duration quadratic_factor cut_text_into_windows_tokens "
+    "measure_total_length min_tpt max_tpt": "it applies to batches measured in tokens",
+    "concatenate_gap_seconds concatenate_duration_factor concatenate_merge_supervisions truncate_offset_type "
+    "cut_into_windows_hop keep_excessive_supervisions pad_direction": "clips are not joined, cut or padded",
+    "keep": 'halfstep does not read "validation_status"; mark lines with "_skipme" to leave them out',
     "concat_sampling_technique concat_sampling_temperature concat_sampling_probabilities concat_shuffle "
     "concat_sampling_scale concat_sampling_seed": "is_concat is off",
     "use_start_end_token": "CTC transcripts get no start or end token here",
@@ -49,7 +61,7 @@ _IGNORED = {
     "trim": "NeMo does not read it either; its key is trim_silence",
     "return_sample_id load_audio lang_field": "training does not need it",
     "name val_dl_idx test_dl_idx": "a split's manifests are scored as one set",
-    "seed": "random draws follow the run's seed",
+    "seed shard_seed": "random draws follow the run's seed",
 }
 _LIMITS = {"min_duration": "min_duration", "max_duration": "max_duration", "max_utts": "max_clips"}
 
@@ -84,7 +96,7 @@ def _translate_split(block: Block, section: str) -> None:
     block.class_name()
     manifests = manifest_list(block.take("manifest_filepath ds_item"))
     block.put(f"{section}.manifests", manifests, "manifest_filepath ds_item")
-    block.copy(section, {"batch_size": "batch_size", "trim_silence": "trim_silence"})
+    block.copy(section, {"trim_silence": "trim_silence"})
     for theirs, ours in _LIMITS.items():
         limit = block.take(theirs)
         block.put(f"{section}.{ours}", None if limit in (0, -1, math.inf) else limit, theirs)
@@ -100,6 +112,7 @@ def _translate_split(block: Block, section: str) -> None:
         block.refuse_if_on({"tarred_audio_filepaths": "tarred datasets"})
     block.ignore("tarred_audio_filepaths", "is_tarred is off")
     block.ignore_all(_IGNORED)
+    translate_batches(block, section, buckets=len(manifests))
     if section == "data.train" and block.peek("normalize_transcripts") not in OFF:
         translation.notes.append(
             f"{block.spelling('normalize_transcripts')} is on, but halfstep does not spell out numbers or "

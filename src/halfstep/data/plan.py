@@ -6,6 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+Integers = NDArray[np.int64]
+
+SHARDS_IN_WINDOW = 16
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -15,24 +19,24 @@ class Draw:
     seed: int
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class BatchPlan:
+    """Micro-batches of `batch_size` examples."""
+
     examples: int
     batch_size: int
     micro_batches_per_step: int = 1
     shuffle: bool = False
     drop_last: bool = False
     limit: int | float | None = None
-    """The most micro-batches in an epoch if a whole number, else their share."""
+    """The most batches in an epoch if a whole number, else their share."""
     seed: int = 0
+    shards: NDArray[np.int32] | None = None
+    """The archive that holds each example, or -1. Shuffling then reads from a few archives at a time."""
 
     @property
     def micro_batches_per_epoch(self) -> int:
-        whole, rest = divmod(self.examples, self.batch_size)
-        count = whole + (rest > 0 and not self.drop_last)
-        if isinstance(self.limit, float):
-            return min(count, max(int(count * self.limit), self.limit > 0))
-        return count if self.limit is None else min(count, self.limit)
+        return self._limited(self._batches_of(self.batch_size))
 
     @property
     def steps_per_epoch(self) -> int:
@@ -40,6 +44,7 @@ class BatchPlan:
 
     @property
     def global_batch(self) -> int:
+        """The examples in a step; their mean, if the number varies."""
         return self.batch_size * self.micro_batches_per_step
 
     def step(self, step: int) -> list[Draw]:
@@ -47,19 +52,50 @@ class BatchPlan:
         epoch, within = divmod(step, self.steps_per_epoch)
         first = within * self.micro_batches_per_step
         last = min(first + self.micro_batches_per_step, self.micro_batches_per_epoch)
-        return [self._draw(epoch, number) for number in range(first, last)]
+        return [self._draw(self._members(epoch, number), epoch, number) for number in range(first, last)]
 
     def epoch(self) -> list[Draw]:
         """All micro-batches of the first epoch."""
-        return [self._draw(0, number) for number in range(self.micro_batches_per_epoch)]
+        return [draw for step in range(self.steps_per_epoch) for draw in self.step(step)]
 
-    def _draw(self, epoch: int, number: int) -> Draw:
-        places = range(number * self.batch_size, min((number + 1) * self.batch_size, self.examples))
-        indices = _order(self.examples, self.seed, epoch)[places].tolist() if self.shuffle else list(places)
-        seed = np.random.SeedSequence(self.seed, spawn_key=(epoch, number)).generate_state(1)[0]
-        return Draw(indices, int(seed))
+    def largest(self, sizes: Integers) -> Draw:
+        """The costliest micro-batch that any epoch can have, given each example's size."""
+        if not self.shuffle:
+            draws = (draw for step in range(self.steps_per_epoch) for draw in self.step(step))
+            return max(draws, key=lambda draw: sizes[draw.indices].sum())
+        return Draw(self._fill(np.argsort(-sizes, kind="stable")).tolist(), self.seed)
 
+    def _fill(self, candidates: Integers) -> Integers:
+        """The first of these examples that fit into one micro-batch."""
+        return candidates[: self.batch_size]
 
-@functools.lru_cache(maxsize=2)
-def _order(examples: int, seed: int, epoch: int) -> NDArray[np.int64]:
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch,))).permutation(examples)
+    def _members(self, epoch: int, number: int) -> Integers:
+        return self._order(self.seed, epoch)[number * self.batch_size : (number + 1) * self.batch_size]
+
+    def _batches_of(self, size: int) -> int:
+        whole, rest = divmod(self.examples, size)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def _limited(self, count: int) -> int:
+        if isinstance(self.limit, float):
+            return min(count, max(int(count * self.limit), self.limit > 0))
+        return count if self.limit is None else min(count, self.limit)
+
+    def _draw(self, members: Integers, *key: int) -> Draw:
+        seed = np.random.SeedSequence(self.seed, spawn_key=key).generate_state(1)[0]
+        return Draw(members.tolist(), int(seed))
+
+    @functools.lru_cache(maxsize=3)  # noqa: B019 (kept outside the plan, so that it is not pickled)
+    def _order(self, seed: int, *key: int) -> Integers:
+        if not self.shuffle:
+            return np.arange(self.examples)
+        rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
+        order = rng.permutation(self.examples)
+        if self.shards is None:
+            return order
+        # The shards are dealt into windows at random, and so are the examples that lie in no shard.
+        in_use, shards = np.unique(self.shards, return_inverse=True)
+        count = -(-len(in_use) // SHARDS_IN_WINDOW)
+        windows = (rng.permutation(len(in_use)) % count)[shards]
+        windows = np.where(self.shards < 0, rng.integers(count, size=self.examples), windows)
+        return order[np.argsort(windows[order], kind="stable")]

@@ -15,7 +15,7 @@ from halfstep.config.ctc import CtcConfig
 from halfstep.config.speech_data import SpeechSplit
 from halfstep.data.augment import WaveAugmenter
 from halfstep.data.corpus import Clip, load_clip
-from halfstep.data.plan import BatchPlan, Draw
+from halfstep.data.plan import Draw
 from halfstep.data.scoring import ErrorCounts
 from halfstep.data.transcripts import frames_needed
 from halfstep.errors import AudioError
@@ -27,6 +27,7 @@ from halfstep.phases import phase
 from halfstep.tasks.decoding import best_paths
 from halfstep.tasks.recognizer import save_recognizer
 from halfstep.tasks.speech_data import SpeechCorpus
+from halfstep.tasks.speech_feed import plan_batches
 from halfstep.tasks.task import Feed, Metrics, MicroBatch, Score
 
 BLANK_VALIDATIONS = 5
@@ -48,25 +49,20 @@ class CtcTask:
     def __init__(self, config: CtcConfig, model: CtcNetwork, corpus: SpeechCorpus) -> None:
         self.config, self.model, self.vocabulary = config, model, corpus.vocabulary
         self._augmenter = WaveAugmenter(config.augment, config.model.features.sample_rate)
-        data, trainer = config.data, config.trainer
+        data = config.data
         self.train = self._feed(corpus.train, data.train, augment=True)
-        plan = dataclasses.replace(
-            self.train.plan,
-            micro_batches_per_step=trainer.devices * trainer.accumulate,
-            shuffle=data.train.shuffle,
-            drop_last=data.train.drop_last,
-        )
-        self.train = dataclasses.replace(self.train, plan=plan)
         self.val = self._feed(corpus.val, data.val) if corpus.val else None
         self.test = self._feed(corpus.test, data.test) if corpus.test else None
 
     def _feed(self, clips: Sequence[Clip], split: SpeechSplit, augment: bool = False) -> Feed[SpeechBatch]:
-        limit = split.limit_batches
-        limit = limit * self.config.trainer.devices if isinstance(limit, int) else limit
-        plan = BatchPlan(len(clips), split.batch_size, limit=limit, seed=self.config.seed)
+        lengths = np.array([clip.samples for clip in clips])
+        plan = plan_batches(lengths, split, self.config, self.config.model.features.sample_rate)
         content = "\n".join(f"{clip.samples} {clip.utterance.text}" for clip in clips)
         return Feed(
-            plan, partial(self._load, clips, split, augment), hashlib.sha256(content.encode()).hexdigest()
+            plan,
+            partial(self._load, clips, split, augment),
+            hashlib.sha256(content.encode()).hexdigest(),
+            plan.largest(lengths) if augment else None,
         )
 
     def _load(self, clips: Sequence[Clip], split: SpeechSplit, augment: bool, draw: Draw) -> SpeechBatch:

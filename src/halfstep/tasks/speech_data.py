@@ -62,11 +62,6 @@ def open_corpus(config: CtcConfig, vocabulary: Vocabulary | None = None) -> tupl
 
     network = CtcNetwork(config.model, len(vocabulary.symbols))
     train = keep_alignable(train, vocabulary, network.frames_for)
-    if data.train.drop_last and len(train) < data.train.batch_size:
-        raise UserError(
-            f"{config.spelling('data.train.drop_last')} drops all {len(train)} training clips, as they do "
-            f"not fill a batch of {data.train.batch_size}. Switch it off, or use a smaller --batch-size."
-        )
     return network, SpeechCorpus(vocabulary, train, val, test)
 
 

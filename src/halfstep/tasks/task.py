@@ -37,6 +37,8 @@ class Feed(Generic[Batch]):
     load: Callable[[Draw], Batch]
     fingerprint: str
     """Changes with the examples and their order, but not with where they are stored."""
+    largest: Draw | None = None
+    """The costliest micro-batch that can occur, to be tried before the first step."""
 
 
 @dataclass(frozen=True)

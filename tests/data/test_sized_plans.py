@@ -1,0 +1,106 @@
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from halfstep.config.speech_data import TrainSplit
+from halfstep.data.plan import SHARDS_IN_WINDOW, BatchPlan
+from halfstep.data.sized_plans import Budget, FilledPlan, GlobalPlan
+
+SIZES = st.lists(st.integers(1, 40), min_size=1, max_size=120).map(np.array)
+
+
+def steps_of(plan, epoch):
+    return [plan.step(epoch * plan.steps_per_epoch + step) for step in range(plan.steps_per_epoch)]
+
+
+def members(draws):
+    return [index for draw in draws for index in draw.indices]
+
+
+def assert_sound(plan, sizes, most, epoch):
+    """Each example once, within the limits, with seeds that differ, and the same from a fresh copy."""
+    steps = steps_of(plan, epoch)
+    draws = [draw for step in steps for draw in step]
+    assert all(steps) and sorted(members(draws)) == list(range(len(sizes)))
+    assert len({draw.seed for draw in draws}) == len(draws)
+    for draw in [*draws, plan.largest(sizes)]:
+        assert 1 <= len(draw.indices) <= plan.batch_size
+        assert len(draw.indices) == 1 or most is None or sizes[draw.indices].sum() <= most
+    assert pickle.loads(pickle.dumps(plan)).step((epoch + 1) * plan.steps_per_epoch - 1) == steps[-1]
+
+
+@given(SIZES, st.integers(1, 200), st.integers(1, 30), st.integers(1, 4), st.booleans(), st.integers(0, 50))
+def test_filled_micro_batches(sizes, most, cap, per_step, shuffle, epoch):
+    plan = FilledPlan(len(sizes), cap, per_step, shuffle, budget=Budget(sizes, most))
+    assert_sound(plan, sizes, most, epoch)
+    assert all(len(step) == per_step for step in steps_of(plan, epoch)[:-1])
+
+
+@given(SIZES, st.integers(1, 50), st.integers(1, 30), st.none() | st.integers(1, 200), st.integers(0, 50))
+def test_a_global_batch_is_met_exactly_whatever_the_micro_batches(sizes, stated, cap, most, epoch):
+    plan = GlobalPlan(len(sizes), cap, shuffle=True, step_size=stated, budget=most and Budget(sizes, most))
+    assert_sound(plan, sizes, most, epoch)
+    whole = BatchPlan(len(sizes), stated, shuffle=True)
+    assert list(map(members, steps_of(plan, epoch))) == list(map(members, steps_of(whole, epoch)))
+    assert max(map(len, steps_of(plan, 0))) <= plan.micro_batches_per_step
+
+
+@given(SIZES, st.integers(1, 400), st.integers(1, 30), st.none() | st.integers(1, 200), st.integers(0, 50))
+def test_a_global_size_is_met_whatever_the_micro_batches(sizes, stated, cap, most, epoch):
+    common = {"shuffle": True, "step_size": stated, "sizes": sizes}
+    plan = GlobalPlan(len(sizes), cap, **common, budget=most and Budget(sizes, most))
+    assert_sound(plan, sizes, most, epoch)
+    steps = list(map(members, steps_of(plan, epoch)))
+    assert steps == list(map(members, steps_of(GlobalPlan(len(sizes), 1, **common), epoch)))
+    assert all(abs(sizes[step].sum() - sizes.sum() / len(steps)) <= sizes.max() for step in steps)
+
+
+def test_a_global_batch_that_the_batch_size_divides_is_plain_accumulation():
+    stated, accumulated = GlobalPlan(103, 4, shuffle=True, step_size=12), BatchPlan(103, 4, 3, shuffle=True)
+    assert [stated.step(n) for n in range(30)] == [accumulated.step(n) for n in range(30)]
+    assert [len(draw.indices) for draw in GlobalPlan(500, 32, step_size=100).step(0)] == [25] * 4
+
+
+def test_filled_batches_are_full_and_mixed():
+    sizes = np.random.default_rng(0).integers(1, 21, 5000)
+    plan = FilledPlan(5000, 5000, shuffle=True, budget=Budget(sizes, 300))
+    draws = plan.epoch()
+    assert min(sizes[draw.indices].sum() for draw in draws) > 250
+    assert np.mean([sizes[draw.indices].std() for draw in draws]) > 0.9 * sizes.std()
+    assert len({tuple(plan.step(epoch * len(draws))[0].indices) for epoch in range(20)}) == 20
+    assert plan.global_batch == round(5000 / len(draws))
+    assert sizes[plan.largest(sizes).indices].tolist() == [20] * 15
+
+
+def test_the_largest_batch_is_one_that_can_occur():
+    sizes = np.array([9, 1, 5, 6, 8, 1])
+    assert BatchPlan(6, 2).largest(sizes).indices == [2, 3]
+    assert BatchPlan(6, 2, shuffle=True).largest(sizes).indices == [0, 4]
+    assert FilledPlan(6, 6, shuffle=True, budget=Budget(sizes, 15)).largest(sizes).indices == [0, 3]
+
+
+def test_shards_are_read_a_window_at_a_time():
+    shards = np.repeat(np.arange(4 * SHARDS_IN_WINDOW), 50)
+    plan = BatchPlan(len(shards), 50 * SHARDS_IN_WINDOW, shuffle=True, shards=shards)
+    windows = [shards[plan.step(step)[0].indices] for step in range(8)]
+    assert all(len(set(window)) == SHARDS_IN_WINDOW and len(set(window[:50])) > 8 for window in windows)
+    assert len({frozenset(window) for window in windows}) == 8
+    assert sorted(members(plan.epoch())) == list(range(len(shards)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "utterances", "text"),
+    [
+        ({}, 192, "192 = batch size 32 × 2 devices × accumulation 3"),
+        ({"global_batch": 100}, 100, "100, in micro-batches of up to 32 utterances (as stated; the config's"),
+        ({"batch_seconds": 50}, None, "up to 300 s = micro-batches of up to 50 s × 2 devices"),
+        ({"global_batch_seconds": 1200, "batch_seconds": 50, "batch_size": 4}, None, "1,200 s, in micro-"),
+    ],
+)
+def test_the_batch_is_described_without_data(settings, utterances, text):
+    split = TrainSplit(**settings)
+    assert split.global_utterances(2, 3) == utterances and split.describe_batch(2, 3).startswith(text)
+    assert TrainSplit(**split.model_dump()) == split
