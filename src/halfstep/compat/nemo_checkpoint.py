@@ -46,7 +46,7 @@ def is_checkpoint(path: Path) -> bool:
 
 def read_checkpoint(path: Path) -> SavedModel:
     """The weights of an unpacked .nemo file are read too, with the files beside them."""
-    checkpoint = _unpickle(path)
+    checkpoint = unpickle(path)
     state = named_tensors(checkpoint)
     if state is None:
         raise UserError(f"{path} holds no state_dict of weights. Give a checkpoint of a NeMo model.")
@@ -68,14 +68,14 @@ def read_checkpoint(path: Path) -> SavedModel:
     return SavedModel(path, reading.read_yaml(beside), files, lambda: state)
 
 
-def _unpickle(path: Path) -> Any:
+def unpickle(path: Path) -> Any:
     try:
         stand_ins: list[Any] = [
             (_InertDict if name.lower().endswith("dict") else _Inert, name)
             for name in torch.serialization.get_unsafe_globals_in_checkpoint(path)
         ]
         with torch.serialization.safe_globals(stand_ins):
-            # Mapped, so that the optimizer's state, which is most of the file, is never read.
+            # Mapped, so that only the tensors that are used are read: the optimizer's are most of the file.
             return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except Exception:  # a damaged pickle can raise nearly anything
         raise UserError(
@@ -86,11 +86,16 @@ def _unpickle(path: Path) -> Any:
 
 def _config(checkpoint: dict[str, Any], path: Path) -> Document | None:
     try:
-        tree = _plain(checkpoint.get("hyper_parameters"), 0, itertools.count())
+        tree = plain_values(checkpoint.get("hyper_parameters"))
     except ValueError:
         raise UserError(f"{path} holds a far larger config than a model needs. Check the file.") from None
     tree = tree.get("cfg", tree) if isinstance(tree, dict) else None
     return Document(f"{path} (hyper_parameters)", tree) if tree and isinstance(tree, dict) else None
+
+
+def plain_values(node: object) -> Any:
+    """Numbers, text, lists and dicts only. Raises ValueError if there are too many."""
+    return _plain(node, 0, itertools.count())
 
 
 def _plain(node: Any, depth: int, counter: Iterator[int]) -> Any:

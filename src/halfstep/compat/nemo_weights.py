@@ -1,6 +1,7 @@
 """NeMo's names for the weights of a model, beside halfstep's."""
 
 from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from halfstep.config.jasper import JasperBlockConfig, JasperConfig
 from halfstep.errors import UserError
 from halfstep.messages import listed
 from halfstep.models.ctc import CtcNetwork
+
+T = TypeVar("T")
 
 _FEATURIZER = "preprocessor.featurizer"
 _FIXED_NAMES = [
@@ -51,6 +54,7 @@ _NOT_NEEDED = (
     ".pos_enc.pe",
     ".seq_range",
 )
+_BUFFERS = (*_NOT_NEEDED, ".running_mean", ".running_var", f"{_FEATURIZER}.window", f"{_FEATURIZER}.fb")
 
 
 def import_weights(network: CtcNetwork, state: dict[str, Tensor], origin: str) -> None:
@@ -59,7 +63,7 @@ def import_weights(network: CtcNetwork, state: dict[str, Tensor], origin: str) -
     left = {_unmasked(name): name for name in state if not name.endswith(_NOT_NEEDED)}
     faults = []
     for ours, theirs in _names(network):
-        found, target = left.pop(_unmasked(theirs), None), _in_nemo_shape(ours, targets[ours])
+        found, target = left.pop(_unmasked(theirs), None), in_nemo_shape(ours, targets[ours])
         if found is None:
             faults += [] if ours in _COMPUTED else [f"{theirs} is missing"]
         elif state[found].shape != target.shape:
@@ -81,18 +85,35 @@ def import_weights(network: CtcNetwork, state: dict[str, Tensor], origin: str) -
 def export_weights(network: CtcNetwork) -> dict[str, Tensor]:
     """The state dict of the same model in NeMo."""
     weights = network.state_dict()
-    state = {theirs: _in_nemo_shape(ours, weights[ours]).float() for ours, theirs in _names(network)}
+    state = {theirs: in_nemo_shape(ours, weights[ours]).float() for ours, theirs in _names(network)}
     norms = [name.removesuffix(".running_mean") for name in state if name.endswith(".running_mean")]
     return state | {f"{norm}.num_batches_tracked": torch.tensor(0) for norm in norms}
 
 
-def without_transducer(state: dict[str, Tensor]) -> dict[str, Tensor]:
+def without_transducer(state: dict[str, T]) -> dict[str, T]:
     """A hybrid's weights as those of a CTC model."""
     return {
         name.removeprefix("ctc_"): weight
         for name, weight in state.items()
         if not name.startswith(("decoder.", "joint."))
     }
+
+
+def parameter_order(network: CtcNetwork, state: dict[str, Tensor]) -> list[tuple[str, str | None]]:
+    """NeMo's name and halfstep's, if it has one, for each of the NeMo model's `parameters()` in turn.
+
+    A state dict has them in the same order, but among buffers, and a shared one once for each use.
+    """
+    names = {theirs: theirs for theirs in state if not theirs.endswith(_BUFFERS)}
+    is_hybrid = any(theirs.startswith("ctc_decoder.") for theirs in names)
+    ctc_names = without_transducer(names) if is_hybrid else names
+    known = {_unmasked(theirs): ours for ours, theirs in _names(network)}
+    our_names = {theirs: known.get(_unmasked(name)) for name, theirs in ctc_names.items()}
+    first_uses: dict[str | int, tuple[str, str | None]] = {}
+    for theirs in names:
+        ours = our_names.get(theirs)
+        first_uses.setdefault(ours or state[theirs].data_ptr(), (theirs, ours))
+    return list(first_uses.values())
 
 
 def _names(network: CtcNetwork) -> list[tuple[str, str]]:
@@ -102,7 +123,7 @@ def _names(network: CtcNetwork) -> list[tuple[str, str]]:
     return [(ours, theirs) for ours, theirs in (*_FIXED_NAMES, *names) if ours in present]
 
 
-def _in_nemo_shape(name: str, weight: Tensor) -> Tensor:
+def in_nemo_shape(name: str, weight: Tensor) -> Tensor:
     return next((weight.unsqueeze(axis) for end, axis in _EXTRA_AXES.items() if name.endswith(end)), weight)
 
 
