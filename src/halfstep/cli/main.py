@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from halfstep.cli import data, inference, training
+from halfstep.cli import data, inference, report, training
 from halfstep.errors import TrainingError, UserError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for command in (
     training.check,
     inference.evaluate,
     inference.transcribe,
+    report.report,
     inference.export,
     data.prepare,
     training.recipes,

@@ -1,0 +1,93 @@
+"""What the keys of `metrics.jsonl` stand for. A key that is not known here is shown by its own name."""
+
+import re
+from collections.abc import Callable, Collection
+from typing import Literal, NamedTuple
+
+from halfstep.observe.report.numbers import brief, duration, memory, percent, plain
+
+
+class Quantity(NamedTuple):
+    title: str
+    spell: Callable[[float], str] = plain
+    better: Literal["lower", "higher"] | None = None
+    """Given for those that score a model."""
+    from_zero: bool = False
+    is_speed: bool = False
+
+
+def _speed(title: str, spell: Callable[[float], str] = brief) -> Quantity:
+    return Quantity(title, spell, from_zero=True, is_speed=True)
+
+
+# In the order of the page. The unknown ones come before `lr`.
+KNOWN = {
+    "loss": Quantity("Loss", better="lower"),
+    "wer": Quantity("Word error rate", percent, "lower"),
+    "f1": Quantity("F1", percent, "higher"),
+    "perplexity": Quantity("Perplexity", better="lower"),
+    "accuracy": Quantity("Accuracy", percent, "higher"),
+    "cer": Quantity("Character error rate", percent, "lower"),
+    "lr": Quantity("Learning rate", from_zero=True),
+    "grad_norm": Quantity("Gradient norm"),
+    "empty_share": Quantity("Empty transcripts", percent, from_zero=True),
+    "loss_scale": Quantity("Loss scale"),
+    "skipped_steps": Quantity("Skipped steps", from_zero=True),
+    "audio_seconds_per_second": _speed("Audio seconds per second"),
+    "tokens_per_second": _speed("Tokens per second"),
+    "step_seconds": _speed("Step time", duration),
+    "tflops": _speed("TFLOPS per device"),
+    "mfu": _speed("Share of peak FLOP/s (MFU)", percent),
+    "recomputed_tflops": _speed("Recomputed TFLOPS"),
+    "data_wait_share": _speed("Waiting for data", percent),
+    "padding_share": _speed("Padding", percent),
+    "peak_memory_bytes": _speed("Peak memory", memory),
+    "gpu_utilization": _speed("GPU utilisation", percent),
+    "gpu_power_watts": _speed("GPU power", lambda watts: f"{brief(watts)} W"),
+}
+_SPLITS = {"val": "validation", "test": "test"}
+
+
+class Meaning(NamedTuple):
+    metric: str
+    """Keys with the same one share a chart."""
+    label: str
+    """`training`, `validation`, `validation, dev_clean`, `chance`."""
+    is_bound: bool = False
+    """It is what the metric is judged against."""
+
+
+def quantity(metric: str) -> Quantity:
+    if metric in KNOWN:
+        return KNOWN[metric]
+    title, words = metric.replace("_", " "), set(metric.split("_"))
+    title = title[:1].upper() + title[1:]
+    if metric.endswith("_per_second"):
+        return _speed(title)
+    return Quantity(title, percent if words & {"share", "accuracy", "f1"} else plain)
+
+
+def rank(metric: str) -> float:
+    order = list(KNOWN)
+    if metric in KNOWN:
+        return order.index(metric)
+    return order.index("step_seconds" if quantity(metric).is_speed else "lr") - 0.5
+
+
+def meaning(key: str, keys: Collection[str]) -> Meaning:
+    """Other keys tell a validation set (`val_dev_loss`) from a term of the loss (`val_diversity_loss`)."""
+    split, _, metric = key.partition("_")
+    if split not in _SPLITS or not metric:
+        split, metric = "", key
+    label = _SPLITS.get(split, "training")
+    if split and metric not in keys:
+        sets = [match[1] for other in keys if (match := re.fullmatch(f"{split}_(.+)_(loss|wer|cer)", other))]
+        sets = [name for name in sets if metric.startswith(f"{name}_")]
+        if name := max(sets, key=len, default=None):
+            metric, label = metric.removeprefix(f"{name}_"), f"{label}, {name}"
+    prefix = f"{split}_" if split else ""
+    if "chance" in metric.split("_") and f"{prefix}accuracy" in keys:
+        return Meaning("accuracy", "chance", is_bound=True)
+    if (bounded := metric.removeprefix("max_").removesuffix("_max")) != metric and prefix + bounded in keys:
+        return Meaning(bounded, "maximum", is_bound=True)
+    return Meaning(metric, label)

@@ -1,0 +1,114 @@
+"""Reading run folders, whatever is left of them."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from halfstep.config.document import join
+from halfstep.errors import UserError
+from halfstep.messages import counted, listed
+from halfstep.observe import metrics, record
+from halfstep.observe.record import RunRecord, read_record
+from halfstep.observe.report.series import Series, read_series
+
+CONFIG = "config.yaml"
+
+
+@dataclass(eq=False)
+class Run:
+    label: str
+    """The end of its path, long enough to tell it from the others."""
+    is_finished: bool
+    record: RunRecord = field(default_factory=RunRecord)
+    series: dict[str, Series] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)
+    """By dotted key, with values as an override spells them."""
+    notes: list[str] = field(default_factory=list)
+    """What is missing."""
+
+    @property
+    def step(self) -> int:
+        ends = (steps[-1] for one in self.series.values() for steps in (one.steps, one.gaps) if len(steps))
+        return max(self.record.step, int(max(ends, default=0)))
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    if not folders:
+        raise UserError("a report needs a run. Give the folder that `halfstep train` wrote.")
+    for folder in folders:
+        _require_run(folder)
+    paths = list(dict.fromkeys(Path(os.path.normpath(folder.absolute())) for folder in folders))
+    return [_read_run(path, label) for path, label in zip(paths, _labels(paths), strict=True)]
+
+
+def _is_run(folder: Path) -> bool:
+    has_begun = (folder / CONFIG).is_file() and (folder / "checkpoints").is_dir()
+    return has_begun or (folder / metrics.FILE).is_file() or (folder / record.FILE).is_file()
+
+
+def _require_run(folder: Path) -> None:
+    if _is_run(folder):
+        return
+    cause = "it is a file" if folder.exists() else "it does not exist"
+    if folder.is_dir():
+        cause = f"it has no {metrics.FILE}"
+    near = [folder.parent, *sorted(folder.glob("*/")), *sorted(folder.glob("*/*/"))]
+    found = [str(path) for path in near if os.access(path, os.X_OK) and _is_run(path)]
+    remedy = f", such as:{listed(found, most=8)}" if found else "."
+    raise UserError(f"{folder} is not a run: {cause}. Give a folder that `halfstep train` wrote{remedy}")
+
+
+def _labels(paths: Sequence[Path]) -> list[str]:
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(paths):
+        depth += 1
+    # A run's number alone says little.
+    return [Path(*path.parts[-max(depth, 1 + path.name.isdecimal()) :]).as_posix() for path in paths]
+
+
+def _read_run(folder: Path, label: str) -> Run:
+    run = Run(label, is_finished=(folder / "model").is_dir())
+    if (folder / metrics.FILE).is_file():
+        run.series, unread = read_series(folder / metrics.FILE)
+        if unread:
+            run.notes.append(f"Left out: {counted(unread, 'line')} of {metrics.FILE}, cut short or damaged.")
+    if not run.series:
+        run.notes.append("No metrics have been logged, so there are no curves.")
+    elif not any(key.startswith("val_") for key in run.series):
+        run.notes.append("No validation has been logged.")
+
+    try:
+        if (found := read_record(folder)) is None:
+            run.notes.append(
+                f"There is no {record.FILE}, so the time breakdown, operations, advice and examples are "
+                "missing. The run has only just begun, or an older halfstep wrote it."
+            )
+        run.record = found or run.record
+    except UserError as error:
+        run.notes.append(f"The time breakdown, operations, advice and examples are missing: {error}")
+    if run.record.total_steps:
+        run.is_finished = run.step >= run.record.total_steps
+
+    with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
+        tree = yaml.load((folder / CONFIG).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        run.settings = dict(_settings(tree)) if isinstance(tree, dict) else {}
+    if not run.settings:
+        run.notes.append(f"{CONFIG} is missing or damaged, so the settings are not shown.")
+    return run
+
+
+def _settings(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """A list of plain values is one setting."""
+    if isinstance(tree, list) and any(isinstance(item, dict) for item in tree):
+        tree = dict(enumerate(tree))
+    if isinstance(tree, dict) and tree:
+        for name, value in tree.items():
+            yield from _settings(value, join(key, name))
+    else:
+        yield key, tree if isinstance(tree, str) else json.dumps(tree, ensure_ascii=False, default=str)

@@ -1,0 +1,117 @@
+"""A run in a few figures, and how several differ."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from halfstep.messages import counted
+from halfstep.observe.report.numbers import brief, duration, memory, percent, prefixed
+from halfstep.observe.report.quantities import meaning, quantity, rank
+from halfstep.observe.report.runs import Run
+from halfstep.observe.report.series import Series
+
+T = TypeVar("T")
+
+_SHORT_TITLES = {"wer": "WER", "cer": "CER", "f1": "F1"}
+
+
+class Figure(NamedTuple):
+    value: str
+    detail: str = ""
+
+
+def progress(run: Run) -> str:
+    if run.is_finished:
+        return f"Finished after {counted(run.step, 'step')}" if run.step else "Finished"
+    total = f" of {run.record.total_steps:,}" if run.record.total_steps else ""
+    return f"Running or stopped at step {run.step:,}{total}" if run.step else "No step logged"
+
+
+def facts(run: Run) -> dict[str, str]:
+    record = run.record
+    device = f"{record.devices} × {record.device}" if record.devices > 1 and record.device else record.device
+    parameters = prefixed(record.parameters, "").replace("G", "B") if record.parameters else ""
+    known = {
+        "Task": record.task or run.settings.get("task", ""),
+        "Parameters": parameters,
+        "Global batch": f"{record.global_batch:,}" if record.global_batch else "",
+        "Precision": record.precision,
+        "Device": device + (f", {counted(record.threads, 'thread')}" if device and record.threads else ""),
+    }
+    return {name: text for name, text in known.items() if text}
+
+
+def figures(run: Run) -> dict[str, Figure]:
+    return dict(_scores(run)) | dict(_speeds(run))
+
+
+def _scores(run: Run) -> Iterator[tuple[str, Figure]]:
+    """The task's main metric on each validation and test set, then the training loss."""
+    scored = {key: meaning(key, run.series) for key in run.series if key.startswith(("val_", "test_"))}
+    metrics = [meant.metric for meant in scored.values() if not meant.is_bound]
+    main = min(
+        metrics, key=lambda metric: (not quantity(metric).better, metric == "loss", rank(metric)), default=""
+    )
+    name = _SHORT_TITLES.get(main, main.replace("_", " "))
+    for key, meant in scored.items():
+        if meant.metric == main and not meant.is_bound:
+            split, comma, which = meant.label.partition(",")
+            yield f"{split.capitalize()} {name}{comma}{which}", _score(run.series[key], main)
+    if "loss" in run.series:
+        yield "Training loss", _score(run.series["loss"], "loss", with_best=False)
+
+
+def _score(series: Series, metric: str, with_best: bool = True) -> Figure:
+    kind, values = quantity(metric), series.values
+    last_step = max([*series.steps[-1:], *series.gaps[-1:]])
+    last = "not finite" if last_step in series.gaps[-1:] else kind.spell(values[-1])
+    if with_best and kind.better and len(values):
+        best = values.argmin() if kind.better == "lower" else values.argmax()
+        if kind.spell(values[best]) != last:
+            return Figure(last, f"best {kind.spell(values[best])}, at step {series.steps[best]:,.0f}")
+    return Figure(last, f"at step {last_step:,.0f}")
+
+
+def _speeds(run: Run) -> Iterator[tuple[str, Figure]]:
+    logged = {key: series.values for key, series in run.series.items() if len(series.values)}
+    median = {key: float(np.median(logged[key])) for key in logged if quantity(key).is_speed}
+    if key := next((key for key in median if key.endswith("_per_second")), None):
+        yield "Throughput", Figure(brief(median[key]), key.replace("_", " "))
+    if "tflops" in median:
+        detail = f"{percent(median['mfu'])} of the peak" if "mfu" in median else ""
+        yield "TFLOPS per device", Figure(brief(median["tflops"]), detail)
+    if total := sum(seconds for _, seconds, _ in phases(run)):
+        detail = f"{duration(median['step_seconds'])} a step" if "step_seconds" in median else ""
+        yield "Time", Figure(duration(total), detail)
+    elif "step_seconds" in median:
+        yield "Step time", Figure(duration(median["step_seconds"]))
+    if "peak_memory_bytes" in logged:
+        yield "Peak memory", Figure(memory(logged["peak_memory_bytes"].max()))
+
+
+def phases(run: Run) -> list[tuple[str, float, float]]:
+    """The name, seconds and share of each phase that took any time."""
+    spent = {name: seconds for name, seconds in run.record.seconds.items() if 0 < seconds < np.inf}
+    return [(name, seconds, seconds / sum(spent.values())) for name, seconds in spent.items()]
+
+
+def side_by_side(columns: Sequence[Mapping[str, T]]) -> dict[str, list[T | None]]:
+    """Rows by name. A name that the first column lacks follows the one that it follows in its own."""
+    names: list[str] = []
+    for column in columns:
+        place = 0
+        for name in column:
+            if name not in names:
+                names.insert(place, name)
+            place = names.index(name) + 1
+    return {name: [column.get(name) for column in columns] for name in names}
+
+
+def differing_settings(runs: Sequence[Run]) -> dict[str, list[str | None]]:
+    """A run without a config differs from none."""
+    return {
+        key: values
+        for key, values in side_by_side([run.settings for run in runs]).items()
+        if len({value for value, run in zip(values, runs, strict=True) if run.settings}) > 1
+    }
