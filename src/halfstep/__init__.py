@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from halfstep.api.exporting import export
     from halfstep.api.loading import load
     from halfstep.api.training import Run, check, train
-    from halfstep.tasks.recognizer import Recognizer, Transcript
+    from halfstep.tasks.recognizer import Recognizer
+    from halfstep.tasks.transcript import Transcript
 
 __all__ = [
     "Recognizer",
@@ -31,7 +32,7 @@ _HOMES = {
     "check": "api.training",
     "Run": "api.training",
     "Recognizer": "tasks.recognizer",
-    "Transcript": "tasks.recognizer",
+    "Transcript": "tasks.transcript",
 }
 
 

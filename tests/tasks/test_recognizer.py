@@ -10,7 +10,8 @@ import torch
 import halfstep
 from halfstep.data.vocabulary import CharacterVocabulary
 from halfstep.kernels.layout import PackedLayout
-from halfstep.tasks.decoding import Word, best_paths
+from halfstep.tasks.decoding import best_paths
+from halfstep.tasks.words import Word, timed_words
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +25,7 @@ def test_greedy_decoding_merges_repeats_within_an_utterance_only():
     probabilities[range(10), classes] = torch.tensor([0.5, 0.9, 0.9, 0.7, 0.9, 0.6, 0.8, 0.9, 0.9, 0.9])
     paths = best_paths(probabilities.log(), PackedLayout([7, 2, 1]))
     assert [path.tokens for path in paths] == [[0, 0, 2, 1], [1], []]
-    words = paths[0].words(CharacterVocabulary("ab "), 0.1, offset=10, duration=0.65)
+    words = timed_words(paths[0], CharacterVocabulary("ab "), np.zeros(7), 0.1, offset=10, duration=0.65)
     assert words == [Word("aa", 10, 10.4, 0.7), Word("b", 10.5, 10.65, 0.8)]
 
 

@@ -8,7 +8,7 @@ from halfstep.api.loading import load
 from halfstep.api.training import Run, train
 from halfstep.data.demo_corpus import write_demo_corpus
 from halfstep.messages import say
-from halfstep.tasks.recognizer import Transcript
+from halfstep.tasks.transcript import Transcript
 
 EXAMPLES = 8
 

@@ -18,6 +18,7 @@ from halfstep.messages import note
 from halfstep.models.ctc import CtcNetwork
 from halfstep.tasks.folder import CONFIG, WEIGHTS, is_model_folder
 from halfstep.tasks.recognizer import Recognizer, read_recognizer
+from halfstep.tasks.replicas import replicas_of
 
 _KINDS = "a run folder, a model folder, a .nemo or .ckpt file, or a Hugging Face repository"
 
@@ -26,6 +27,7 @@ def load(
     model: Source,
     *,
     device: DeviceName = "auto",
+    devices: int = 1,
     precision: PrecisionName = "fp32",
     tokenizer: Source | None = None,
     feature_style: FeatureStyle | None = None,
@@ -33,12 +35,13 @@ def load(
     """Open a run, checkpoint or model folder, a .nemo or .ckpt file, or a Hugging Face repository.
 
     `tokenizer` supplies the one that a .ckpt lacks. `feature_style` replaces the model's own: "old" is
-    how NeMo computed features up to 2.4.
+    how NeMo computed features up to 2.4. `devices` is how many GPUs share the batches.
     """
     chosen_device = choose_device(one_of(device, DeviceName, "device"))
     chosen = choose_precision(one_of(precision, PrecisionName, "precision"), chosen_device)
     network, vocabulary = read_model(find_model(model), tokenizer, feature_style)
-    return Recognizer(network.to(chosen_device, chosen.weight_dtype), vocabulary, chosen.dtype)
+    network = network.to(chosen_device, chosen.weight_dtype)
+    return Recognizer(network, vocabulary, chosen.dtype, replicas_of(network, chosen_device, devices))
 
 
 def find_model(model: Source) -> Path:

@@ -1,7 +1,7 @@
 """The commands `evaluate`, `transcribe` and `export`."""
 
 import dataclasses
-import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
@@ -15,14 +15,18 @@ from halfstep.cli.options import (
     FeatureStyle,
     Json,
     Model,
-    Precision,
     Tokenizer,
     print_json,
 )
 from halfstep.errors import UserError
 
 if TYPE_CHECKING:
-    from halfstep.tasks.recognizer import Transcript
+    from halfstep.tasks.transcript import Transcript
+
+Precision = Annotated[
+    Literal["auto", "fp32", "bf16", "fp16", "fp64"] | None,
+    Option(help="Default: fp32. auto is the fastest safe type for the device."),
+]
 
 
 def evaluate(
@@ -44,6 +48,7 @@ def evaluate(
     recognizer = halfstep.load(
         model,
         device=device or "auto",
+        devices=devices or 1,
         precision=precision or "fp32",
         tokenizer=tokenizer,
         feature_style=feature_style,
@@ -64,8 +69,15 @@ def transcribe(
         list[str], Argument(metavar="AUDIO...", help="Recordings, folders of them, or manifests.")
     ],
     output_format: Annotated[
-        Literal["text", "json"], Option("--format", help="Either way, one line for each recording, in order.")
+        Literal["text", "json", "srt", "vtt"],
+        Option(
+            "--format", help="text and json give a line for each input, in order; srt and vtt, subtitles."
+        ),
     ] = "text",
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Write each recording's subtitles to a file in this folder.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace subtitles that are in --out.")] = False,
     batch_size: BatchSize = None,
     channel: Channel = None,
     device: Device = None,
@@ -75,28 +87,36 @@ def transcribe(
     feature_style: FeatureStyle = None,
 ) -> None:
     """Turn speech into text."""
-    from halfstep import messages
+    from halfstep.cli.subtitle_files import SubtitleFiles
 
+    subtitles = None
+    if output_format in ("srt", "vtt"):
+        subtitles = SubtitleFiles(audio, output_format, out and out.expanduser(), overwrite)
+    elif out:
+        raise UserError(
+            f"--out is for subtitles. Add --format srt or vtt, or send the {output_format} to a file with >."
+        )
     recognizer = halfstep.load(
         model,
         device=device or "auto",
+        devices=devices or 1,
         precision=precision or "fp32",
         tokenizer=tokenizer,
         feature_style=feature_style,
     )
     faults = 0
-    # Results that appear on the terminal show the progress themselves, and a bar would run into them.
-    messages.show_bars = not sys.stdout.isatty()
     for transcript in recognizer.iter_transcripts(audio, batch_size=batch_size, channel=channel):
         faults += transcript.error is not None
-        if output_format == "json":
+        if subtitles:
+            subtitles.add(transcript)
+        elif output_format == "json":
             print_json(_record(transcript))
         else:
             print(f"[failed: {transcript.audio}]" if transcript.error else transcript.text, flush=True)
     if faults:
+        fate = "They have no subtitles" if subtitles else "Their lines are marked"
         raise UserError(
-            f"{faults:,} of the recordings could not be transcribed. Their lines are marked; the warnings "
-            "say why."
+            f"{faults:,} of the recordings could not be transcribed. {fate}; the warnings say why."
         )
 
 

@@ -1,19 +1,16 @@
-"""Reading what is to be transcribed: recordings, folders of them, and manifests."""
+"""Listing what is to be transcribed: recordings, folders of them, and manifests."""
 
 import os
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
-from halfstep.data.audio import Recording, find_audio, load_audio
-from halfstep.data.corpus import cut_short_warning, is_cut_short
+from halfstep.data.audio import find_audio
 from halfstep.data.manifest import EXPECTED_FORM, Utterance, iter_manifest, looks_like_manifest
-from halfstep.data.prefetch import prefetched
-from halfstep.errors import AudioError, UserError
-from halfstep.messages import counted, note, warn
+from halfstep.errors import UserError
 
 Source = str | os.PathLike[str]
 Sources = Source | Iterable[Source]
-Heard = tuple[Utterance, Recording | AudioError]
 
 
 def as_list(sources: Sources) -> list[str]:
@@ -43,44 +40,20 @@ def is_manifest(path: str) -> bool:
     return Path(path).suffix.lower() in (".json", ".jsonl") or looks_like_manifest(path)
 
 
-def read_all(
-    utterances: Iterable[Utterance], sample_rate: int, channel: int | None, workers: int
-) -> Iterator[Heard]:
-    """Each recording or its fault, decoded in the background, with one notice of what is converted or cut."""
-
-    def read(each: Utterance) -> Heard:
+def scored_utterances(manifests: list[str]) -> tuple[int, Iterator[Utterance]]:
+    """How many lines there are, and the lines. All faults are found first, but no line is kept in memory."""
+    count, faults = 0, []
+    parts: list[Iterable[Utterance]] = []
+    for manifest in manifests:
         try:
-            return each, load_audio(
-                each.path, sample_rate, offset=each.offset, duration=each.duration, channel=channel
-            )
-        except AudioError as error:
-            return each, error
-
-    has_noted, cut_short = False, []
-    for utterance, recording in prefetched(read, utterances, workers, ahead=4 * workers):
-        if isinstance(recording, Recording):
-            if is_cut_short(utterance, recording.source_seconds):
-                cut_short.append(utterance.where)
-            rate, channels = recording.source_rate, recording.source_channels
-            if not has_noted and (rate != sample_rate or (channels > 1 and channel is None)):
-                has_noted, how = True, "averaged to one channel and " * (channel is None)
-                note(
-                    f"{utterance.path} has {counted(channels, 'channel')} at {rate} Hz. "
-                    f"Such audio is {how}resampled to {sample_rate} Hz."
-                )
-        yield utterance, recording
-    if cut_short:
-        warn(cut_short_warning(cut_short))
-
-
-def in_batches(heard: Iterable[Heard], most_clips: int, enough_samples: int) -> Iterator[list[Heard]]:
-    batch: list[Heard] = []
-    samples = 0
-    for utterance, recording in heard:
-        batch.append((utterance, recording))
-        samples += len(recording.samples) if isinstance(recording, Recording) else 0
-        if len(batch) >= most_clips or samples >= enough_samples:
-            yield batch
-            batch, samples = [], 0
-    if batch:
-        yield batch
+            if Path(manifest).is_fifo():  # It can be read only once.
+                parts.append(lines := list(iter_manifest(manifest, need_text=True)))
+                count += len(lines)
+            else:
+                count += sum(1 for _ in iter_manifest(manifest, need_text=True))
+                parts.append(iter_manifest(manifest, need_text=True))
+        except UserError as error:
+            faults.append(str(error))
+    if faults or not count:
+        raise UserError("\n".join(faults) or "there is nothing to score. Give at least one manifest.")
+    return count, chain.from_iterable(parts)

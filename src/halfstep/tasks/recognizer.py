@@ -1,9 +1,7 @@
 """A trained speech recogniser, ready for use."""
 
-import math
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -12,42 +10,44 @@ from torch import Tensor
 
 from halfstep.config.ctc import CtcModelConfig
 from halfstep.config.document import assign
-from halfstep.data.audio import Recording, load_audio
+from halfstep.data.audio import load_audio
 from halfstep.data.corpus import located
-from halfstep.data.manifest import Utterance, read_manifests
+from halfstep.data.hearing import Heard, hear, hear_all, in_batches
+from halfstep.data.manifest import Utterance
 from halfstep.data.prefetch import loader_threads
 from halfstep.data.scoring import ErrorCounts
-from halfstep.data.sources import Source, Sources, as_list, in_batches, iter_utterances, read_all
+from halfstep.data.sources import Source, Sources, as_list, iter_utterances, scored_utterances
 from halfstep.data.vocabulary import Vocabulary, load_vocabulary
-from halfstep.errors import UserError
-from halfstep.kernels.layout import PackedLayout
-from halfstep.messages import counted, listed, tracked, warn
+from halfstep.data.windows import Window
+from halfstep.errors import AudioError, UserError
+from halfstep.messages import counted, listed, warn
 from halfstep.models.ctc import CtcNetwork
-from halfstep.tasks.decoding import BestPath, Word, best_paths
 from halfstep.tasks.folder import CONFIG, fill, read_description, read_weights, write_model
+from halfstep.tasks.joining import Reading
+from halfstep.tasks.listening_bar import ListeningBar
+from halfstep.tasks.replicas import Output, Replicas
+from halfstep.tasks.transcript import Transcript
+from halfstep.tasks.words import timed_words
 
 BATCH_SIZE = 32
 _BATCH_SECONDS = {"cpu": 60, "cuda": 600}
 """A batch also ends at this much audio, which bounds memory and keeps a CPU's work in its cache."""
-
-
-@dataclass(frozen=True)
-class Transcript:
-    audio: str
-    text: str = ""
-    words: list[Word] = field(default_factory=list)
-    fields: dict[str, object] = field(default_factory=dict)
-    """The input's line, if it came from a manifest."""
-    error: str | None = None
-    """Why there is no text, if the recording could not be transcribed."""
+_FAULTS_SHOWN = 20
 
 
 class Recognizer:
     def __init__(
-        self, network: CtcNetwork, vocabulary: Vocabulary, dtype: torch.dtype = torch.float32
+        self,
+        network: CtcNetwork,
+        vocabulary: Vocabulary,
+        dtype: torch.dtype = torch.float32,
+        replicas: Sequence[CtcNetwork] = (),
     ) -> None:
-        self.network, self.vocabulary, self._dtype = network.eval(), vocabulary, dtype
+        """`replicas` are copies of the network on further devices."""
+        self.network, self.vocabulary = network, vocabulary
         self.sample_rate = network.config.features.sample_rate
+        self._replicas = Replicas([network, *replicas], dtype)
+        self._hop = round(network.seconds_per_frame * self.sample_rate)
 
     def transcribe(
         self, audio: Sources, *, batch_size: int | None = None, channel: int | None = None
@@ -56,19 +56,13 @@ class Recognizer:
 
         Channels are averaged, unless `channel` picks one.
         """
-        return list(self.iter_transcripts(audio, batch_size=batch_size, channel=channel))
+        return list(self._transcripts(audio, batch_size, channel, is_printed=False))
 
     def iter_transcripts(
         self, audio: Sources, *, batch_size: int | None = None, channel: int | None = None
     ) -> Iterator[Transcript]:
         """As `transcribe`, but with results as they come and flat memory."""
-        sources = as_list(audio)
-        total = sum(1 for _ in iter_utterances(sources))  # also finds a manifest's faults before any work
-        transcripts = self._transcribe(iter_utterances(sources), batch_size, channel)
-        for transcript in tracked(transcripts, "transcribing", total):
-            if transcript.error:
-                warn(transcript.error)
-            yield transcript
+        return self._transcripts(audio, batch_size, channel, is_printed=True)
 
     def evaluate(
         self,
@@ -79,17 +73,19 @@ class Recognizer:
         clean_up: bool = True,
     ) -> dict[str, float]:
         """Corpus error rates, as fractions. `clean_up` ignores case and punctuation on both sides."""
-        if not (utterances := read_manifests(as_list(manifests), need_text=True)):
-            raise UserError("there is nothing to score. Give at least one manifest.")
-        transcripts = tracked(
-            self._transcribe(utterances, batch_size, channel), "evaluating", len(utterances)
-        )
-        counts, faults = ErrorCounts(), []
-        for utterance, transcript in zip(utterances, transcripts, strict=True):
-            counts.add(utterance.text or "", transcript.text, clean_up=clean_up)
-            faults += [transcript.error] if transcript.error else []
+        total, utterances = scored_utterances(as_list(manifests))
+        counts, faults = ErrorCounts(), list[str]()
+        with ListeningBar("evaluating", total) as bar:
+            for heard, reading in self._readings(utterances, batch_size, channel, bar):
+                if fault := _fault(heard, reading):
+                    faults.append(fault if len(faults) < _FAULTS_SHOWN else "")
+                else:
+                    text = self.vocabulary.decode(reading.path().tokens)
+                    counts.add(heard.utterance.text or "", text, clean_up=clean_up)
         if faults:
-            raise UserError(f"{counted(len(faults), 'recording')} cannot be scored:{listed(faults)}")
+            raise UserError(
+                f"{counted(len(faults), 'recording')} cannot be scored:{listed(faults, _FAULTS_SHOWN)}"
+            )
         return {"wer": counts.wer, "cer": counts.cer, "words": counts.words, "utterances": counts.utterances}
 
     @torch.no_grad()
@@ -100,44 +96,68 @@ class Recognizer:
 
     def log_probs(self, audio: Source) -> Tensor:
         """[time, classes], with blank as the last class."""
-        return self._log_probs([load_audio(os.fspath(audio), self.sample_rate)])[0].cpu()
+        reading, parts = Reading(self.vocabulary, self._hop, self.sample_rate), []
+        windows = hear(Utterance(os.fspath(audio)), self.sample_rate, self._hop, None)
+        for heard, output in self._outputs(windows, BATCH_SIZE):
+            if isinstance(heard.sound, AudioError):
+                raise heard.sound
+            assert output
+            reading.add(heard.sound, output[0])
+            parts.append(output[1].cpu())
+        return torch.cat([part[kept] for part, kept in zip(parts, reading.kept, strict=True)])
 
-    @torch.no_grad()
-    def _log_probs(self, recordings: list[Recording]) -> tuple[Tensor, PackedLayout]:
-        features, layout = self.network.features.packed([torch.from_numpy(r.samples) for r in recordings])
-        log_probs, out_layout = self.network.log_probs(features, layout, self._dtype)
-        if self._dtype != features.dtype and log_probs.isnan().any():
-            warn("the model overflows in 16 bits, so it runs in fp32 from here on.")
-            self._dtype = features.dtype
-            return self.network.log_probs(features, layout)
-        return log_probs, out_layout
-
-    def _transcribe(
-        self, utterances: Iterable[Utterance], batch_size: int | None, channel: int | None
+    def _transcripts(
+        self, audio: Sources, batch_size: int | None, channel: int | None, *, is_printed: bool
     ) -> Iterator[Transcript]:
+        sources = as_list(audio)
+        total = sum(1 for _ in iter_utterances(sources))  # also finds a manifest's faults before any work
+        with ListeningBar("transcribing", total, gives_way=is_printed) as bar:
+            for heard, reading in self._readings(iter_utterances(sources), batch_size, channel, bar):
+                utterance = heard.utterance
+                if fault := _fault(heard, reading):
+                    warn(fault)
+                    yield Transcript(utterance.path, fields=utterance.fields, error=fault)
+                    continue
+                path, times = (
+                    reading.path(),
+                    (self.network.seconds_per_frame, utterance.offset, heard.seconds),
+                )
+                words = timed_words(path, self.vocabulary, reading.loudness(), *times)
+                yield Transcript(utterance.path, self.vocabulary.decode(path.tokens), words, utterance.fields)
+
+    def _readings(
+        self, utterances: Iterable[Utterance], batch_size: int | None, channel: int | None, bar: ListeningBar
+    ) -> Iterator[tuple[Heard, Reading]]:
+        """For each utterance, its last window or its fault, and what the network made of all its windows."""
         if (batch_size or 1) < 1 or (channel or 0) < 0:
             raise UserError(f"batch_size is {batch_size} and channel is {channel}; neither can be negative.")
-        device = self.network.head.weight.device.type
-        workers = loader_threads(device)
-        heard = read_all(utterances, self.sample_rate, channel, workers)
-        for batch in in_batches(heard, batch_size or BATCH_SIZE, _BATCH_SECONDS[device] * self.sample_rate):
-            recordings = [recording for _, recording in batch if isinstance(recording, Recording)]
-            paths = iter(best_paths(*self._log_probs(recordings)) if recordings else [])
-            for utterance, recording in batch:
-                if isinstance(recording, Recording):
-                    yield self._transcript(utterance, recording, next(paths))
-                else:
-                    yield Transcript(
-                        utterance.path, fields=utterance.fields, error=located(utterance, recording)
-                    )
+        workers = loader_threads(self._replicas.device_type)
+        windows = hear_all(utterances, self.sample_rate, self._hop, channel, workers)
+        reading = Reading(self.vocabulary, self._hop, self.sample_rate)
+        for heard, output in self._outputs(windows, batch_size or BATCH_SIZE):
+            if output and isinstance(heard.sound, Window):
+                reading.add(heard.sound, output[0])
+            bar.advance(heard)
+            if heard.is_last:
+                yield heard, reading
+                reading = Reading(self.vocabulary, self._hop, self.sample_rate)
 
-    def _transcript(self, utterance: Utterance, recording: Recording, path: BestPath) -> Transcript:
-        if any(map(math.isnan, path.probabilities)):
-            error = f"{utterance.where}: the model gives NaN. It has diverged; use an earlier checkpoint."
-            return Transcript(utterance.path, fields=utterance.fields, error=error)
-        seconds = len(recording.samples) / self.sample_rate
-        words = path.words(self.vocabulary, self.network.seconds_per_frame, utterance.offset, seconds)
-        return Transcript(utterance.path, " ".join(word.word for word in words), words, utterance.fields)
+    def _outputs(self, windows: Iterable[Heard], batch_size: int) -> Iterator[tuple[Heard, Output | None]]:
+        enough_samples = _BATCH_SECONDS[self._replicas.device_type] * self.sample_rate
+        for batch, outputs in self._replicas.run(
+            in_batches(windows, batch_size, enough_samples),
+            lambda batch: [heard.sound.samples for heard in batch if isinstance(heard.sound, Window)],
+        ):
+            for heard in batch:
+                yield heard, outputs.pop(0) if isinstance(heard.sound, Window) else None
+
+
+def _fault(heard: Heard, reading: Reading) -> str | None:
+    if isinstance(heard.sound, AudioError):
+        return located(heard.utterance, heard.sound)
+    if reading.has_nan:
+        return f"{heard.utterance.where}: the model gives NaN. It has diverged; use an earlier checkpoint."
+    return None
 
 
 def save_recognizer(folder: Path, network: CtcNetwork, vocabulary: Vocabulary) -> None:

@@ -1,0 +1,86 @@
+"""Where the subtitles of `transcribe` go: to standard output, or to a file for each recording."""
+
+import os
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from halfstep.data.sources import iter_utterances
+from halfstep.errors import UserError
+from halfstep.messages import counted, listed, warn
+from halfstep.tasks.cues import cues
+from halfstep.tasks.subtitles import as_srt, as_vtt
+from halfstep.tasks.transcript import Transcript
+
+
+class SubtitleFiles:
+    """Finds every clash before any work, and writes a recording's file when its last stretch has come."""
+
+    def __init__(self, sources: list[str], form: str, out: Path | None, overwrite: bool) -> None:
+        self._written = {"srt": as_srt, "vtt": as_vtt}[form]
+        self._awaited = Counter(_absolute(each.path) for each in iter_utterances(sources))
+        self._stretches: defaultdict[Path, list[Transcript]] = defaultdict(list)
+        if out is None and len(self._awaited) > 1:
+            raise UserError(
+                f"subtitles belong to one recording, and there are {len(self._awaited):,}. "
+                "Add --out DIR to get a file for each."
+            )
+        self._files = _file_names(self._awaited, out, f".{form}") if out else {}
+        if not overwrite and (taken := [str(file) for file in self._files.values() if os.path.lexists(file)]):
+            raise UserError(
+                f"{counted(len(taken), 'file')} would be replaced. Add --overwrite, or give another --out:"
+                f"{listed(taken, 5)}"
+            )
+        for folder in dict.fromkeys(file.parent for file in self._files.values()):
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise UserError(
+                    f"the folder {folder} cannot be made: {error.strerror}. Give another --out."
+                ) from None
+
+    def add(self, transcript: Transcript) -> None:
+        recording = _absolute(transcript.audio)
+        self._stretches[recording].append(transcript)
+        if len(self._stretches[recording]) < self._awaited[recording]:
+            return
+        if not (stretches := [each for each in self._stretches.pop(recording) if not each.error]):
+            return
+        if not any(each.words for each in stretches):
+            warn(f"no words were heard in {transcript.audio}, so its subtitles are empty.")
+        text = self._written(cues((each.text, each.words) for each in stretches))
+        if file := self._files.get(recording):
+            file.write_text(text, encoding="utf-8", newline="\n")
+        print(f"{file}\n" if file else text, end="", flush=True)
+
+
+def _absolute(path: str) -> Path:
+    """Links are not followed: players look for subtitles under the link's own name."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
+def _file_names(recordings: Iterable[Path], out: Path, suffix: str) -> dict[Path, Path]:
+    """`a/talk.mp3` gets `a/talk.srt`, with the folders that tell the recordings apart.
+
+    Beside `a/talk.wav` it gets `a/talk.mp3.srt`.
+    """
+
+    def folded(path: Path) -> str:
+        """Some file systems ignore case and composition."""
+        return unicodedata.normalize("NFC", str(path)).casefold()
+
+    root = os.path.commonpath([recording.parent for recording in recordings])
+    places = {recording: out / recording.relative_to(root) for recording in recordings}
+    stems = Counter(folded(place.with_suffix("")) for place in places.values())
+    files: dict[Path, Path] = {}
+    uses: Counter[str] = Counter()
+    for recording, place in places.items():
+        stem = place.stem if stems[folded(place.with_suffix(""))] == 1 else place.name
+        file = plain = place.with_name(stem + suffix)
+        while uses[folded(file)]:
+            uses[folded(plain)] += 1
+            file = place.with_name(f"{stem}-{uses[folded(plain)]}{suffix}")
+        uses[folded(file)] += 1
+        files[recording] = file
+    return files
