@@ -50,9 +50,11 @@ def value_axis(low: float, high: float, from_zero: bool) -> Axis:
 
 def _log_axis(low: float, high: float) -> Axis:
     powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
-    low, high = low / 1.15, high * 1.15
-    factors = (1, 2, 5) if high / low < 90 else (1, 3) if high / low < 900 else (1,)
+    factors = (1, 2, 5) if high / low < 45 else (1, 3) if high / low < 300 else (1,)
     ticks = [factor * 10.0**power for power in powers for factor in factors]
+    # Curves settle at the low end, so it gets a label if one is near.
+    low = max((tick for tick in ticks if low / 2 <= tick <= low), default=low / 1.15)
+    high *= 1.15
     ticks = [tick for tick in ticks if low <= tick <= high]
     return Axis(low, high, ticks[:: math.ceil(len(ticks) / 6)], is_log=True)
 
