@@ -1,11 +1,9 @@
 """Manifests for Carnegie Mellon's AN4 corpus, from its original layout in a folder or an archive."""
 
 import io
-import lzma
 import re
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,9 +14,9 @@ import numpy as np
 import soundfile
 
 from halfstep.data.audio import load_audio
-from halfstep.data.manifest import write_manifest
+from halfstep.data.preparing import explained_failures, record_of, refuse_faults, write_manifests
 from halfstep.errors import AudioError, UserError
-from halfstep.messages import counted, listed, say, tracked
+from halfstep.messages import listed, tracked
 
 _SAMPLE_RATE = 16000
 _SPLITS = ("train", "test")
@@ -34,17 +32,12 @@ _Files = dict[str, Callable[[], IO[bytes] | None]]
 def prepare_an4(source: Path, dest: Path) -> dict[str, Path]:
     """Write `train.json` and `test.json` to `dest`, with any audio that cannot be used where it lies."""
     source, dest = source.expanduser().absolute(), dest.expanduser().absolute()
-    try:
-        with _open_source(source) as files:
-            root = _find_root(files, source)
-            if source.is_dir() and dest.resolve().is_relative_to((source / root).resolve()):
-                raise UserError(f"{dest} is inside the corpus, which is left as it is. Name another folder.")
-            corpus = {name.removeprefix(root): file for name, file in files.items() if name.startswith(root)}
-            return _write_splits(corpus, source / root, dest)
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError) as error:
-        raise UserError(f"{source} is truncated or damaged ({error}). {_REMEDY}") from None
-    except (OSError, soundfile.LibsndfileError) as error:
-        raise UserError(f"cannot prepare {source} in {dest}: {error}. Check both paths.") from None
+    with explained_failures(source, dest, _REMEDY), _open_source(source) as files:
+        root = _find_root(files, source)
+        if source.is_dir() and dest.resolve().is_relative_to((source / root).resolve()):
+            raise UserError(f"{dest} is inside the corpus, which is left as it is. Name another folder.")
+        corpus = {name.removeprefix(root): file for name, file in files.items() if name.startswith(root)}
+        return _write_splits(corpus, source / root, dest)
 
 
 @contextmanager
@@ -84,16 +77,13 @@ def _write_splits(files: _Files, root: Path, dest: Path) -> dict[str, Path]:
         except AudioError as error:
             faults.append(str(error))
             continue
-        written = path.relative_to(dest) if path.is_relative_to(dest) else path
-        clips[name] = {"audio_filepath": written.as_posix(), "duration": seconds}
-    if faults:
-        raise UserError(f"{counted(len(faults), 'recording')} of {root} cannot be used:{listed(faults)}")
-    dest.mkdir(parents=True, exist_ok=True)
-    manifests = {split: dest / f"{split}.json" for split in splits}
-    for split, texts in splits.items():
-        write_manifest(manifests[split], (clips[name] | {"text": text} for name, text in texts.items()))
-        say(f"{split}: {counted(len(texts), 'clip')} in {manifests[split]}")
-    return manifests
+        clips[name] = record_of(path, seconds, dest)
+    refuse_faults(faults, root)
+    records = {
+        split: [clips[name] | {"text": text} for name, text in texts.items()]
+        for split, texts in splits.items()
+    }
+    return write_manifests(records, dest)
 
 
 def _read_split(files: _Files, root: Path, split: str) -> dict[str, str]:
