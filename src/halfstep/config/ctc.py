@@ -16,6 +16,7 @@ from halfstep.config.jasper import Initializer, JasperConfig
 from halfstep.config.section import Section
 from halfstep.config.speech_data import SpeechData
 from halfstep.config.training import TrainingConfig
+from halfstep.config.wav2vec2 import Wav2Vec2Config, WaveformConfig
 
 
 def _kind(encoder: object) -> object:
@@ -23,27 +24,48 @@ def _kind(encoder: object) -> object:
 
 
 EncoderConfig = Annotated[
-    Annotated[JasperConfig, Tag("jasper")] | Annotated[ConformerConfig, Tag("conformer")],
+    Annotated[JasperConfig, Tag("jasper")] | Annotated[ConformerConfig, Tag("conformer")] | Annotated[Wav2Vec2Config, Tag("wav2vec2")],
     Discriminator(
         _kind,
         custom_error_type="value_error",
-        custom_error_context={"error": "its kind must be jasper or conformer"},
+        custom_error_context={"error": "its kind must be jasper, conformer or wav2vec2"},
     ),
+]
+
+
+def _is_waveform(features: object) -> bool:
+    return isinstance(features, WaveformConfig) or (isinstance(features, dict) and "kind" in features)
+
+
+Features = Annotated[
+    Annotated[FeatureConfig, Tag("mel")] | Annotated[WaveformConfig, Tag("waveform")],
+    Discriminator(lambda features: "waveform" if _is_waveform(features) else "mel"),
 ]
 
 
 class CtcModelConfig(Section):
     """With a vocabulary, all that is needed to rebuild a recogniser."""
 
-    features: FeatureConfig = FeatureConfig()
+    features: Features = FeatureConfig()
+    """The waveform for wav2vec 2.0, and mel features for the others."""
     encoder: EncoderConfig
     head_init: Initializer = "xavier_uniform"
     loss_per: Literal["utterance", "token", "utterance_token", "batch"] = "utterance"
     """What the summed loss is divided by. `utterance_token` averages each utterance's loss per token;
     `batch` averages the sums of the micro-batches."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_features(cls, values: object) -> object:
+        if not isinstance(values, dict) or _kind(values.get("encoder")) != "wav2vec2":
+            return values
+        features = values.get("features", {})
+        return {**values, "features": {"kind": "waveform", **features}} if isinstance(features, dict) else values
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if _is_waveform(self.features) != (self.encoder.kind == "wav2vec2"):
+            raise ValueError("only a wav2vec2 encoder takes the waveform, and it takes nothing else")
         if self.encoder.kind == "jasper":
             self.encoder.check_widths(self.features.width)
         return self
@@ -96,6 +118,8 @@ class FreezeConfig(Section):
     """All of its weights and statistics, so that only the head learns."""
     batch_norm: bool = False
     """The running statistics, scale and shift of each batch norm."""
+    extractor: bool | None = None
+    """The convolutions at the start of wav2vec 2.0. They are frozen unless this is false."""
 
 
 class CtcConfig(TrainingConfig):
@@ -110,6 +134,6 @@ class CtcConfig(TrainingConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.freeze.encoder or self.freeze.batch_norm) and not self.init:
+        if (self.freeze.encoder or self.freeze.batch_norm or self.freeze.extractor) and not self.init:
             raise ValueError("only a trained model can be frozen; give --init MODEL, or freeze nothing")
         return self

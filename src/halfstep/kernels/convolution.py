@@ -39,11 +39,19 @@ def convolve(
         out = layout.along_time(lambda x: _PlainDepthwise.apply(x, weight, dilation, left, right), x, gap, 1)
         return layout.subsample(out, stride)
     axis = Axis(kernel, stride, dilation, left, right)
-    if group_channels == x.shape[1] and is_ours_faster(x):
-        return layout.along_time(
-            lambda x: patch_convolution(x[:, None], weight[..., None], axis, Axis())[:, 0], x, gap, stride
-        )
-    return layout.along_time(lambda x: _convolve_sequence(x, weight, axis), x, gap, stride)
+    return layout.along_time(lambda x: _convolve_fastest(x, weight, axis), x, gap, stride)
+
+
+def convolve_unpadded(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
+    """One sequence, [time, in] -> [(time - kernel) / stride + 1, out]."""
+    out = _convolve_fastest(x, weight, Axis(weight.shape[2], stride))
+    return out if bias is None else out + bias.to(out.dtype)
+
+
+def _convolve_fastest(x: Tensor, weight: Tensor, axis: Axis) -> Tensor:
+    if weight.shape[1] == x.shape[1] and is_ours_faster(x):
+        return patch_convolution(x[:, None], weight[..., None], axis, Axis())[:, 0]
+    return _convolve_sequence(x, weight, axis)
 
 
 def _convolve_sequence(x: Tensor, weight: Tensor, axis: Axis) -> Tensor:

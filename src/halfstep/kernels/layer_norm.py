@@ -20,6 +20,10 @@ class Branch:
     gain: float = 1.0
     rate: float = 0.0
 
+    def added_to(self, stream: Tensor) -> Tensor:
+        x = self.x if self.bias is None else self.x + self.bias
+        return torch.add(stream, dropout(x, self.rate), alpha=self.gain)
+
 
 def add_and_norm(
     stream: Tensor, branch: Branch | None, weight: Tensor, bias: Tensor, eps: float, dtype: torch.dtype
@@ -34,9 +38,7 @@ def add_and_norm(
         assert branch.x.shape == stream.shape
         settings = (eps, float(branch.gain), float(branch.rate), draw_seed() if branch.rate else 0, dtype)
         return _AddAndNorm.apply(settings, stream, branch.x, branch.bias, weight, bias)
-    if branch is not None:
-        x = branch.x if branch.bias is None else branch.x + branch.bias
-        stream = torch.add(stream, dropout(x, branch.rate), alpha=branch.gain)
+    stream = stream if branch is None else branch.added_to(stream)
     return stream, F.layer_norm(stream, weight.shape, weight, bias, eps).to(dtype)
 
 

@@ -52,6 +52,12 @@ class Layout:
         """Apply a convolution that pads with zeros and reaches `gap` frames to each utterance alone."""
         return convolve(x)
 
+    def without_padding(
+        self, convolve: Callable[[Tensor], Tensor], x: Tensor, reach: int, stride: int
+    ) -> tuple[Tensor, "Layout"]:
+        """Apply a convolution that sees `reach` frames and pads nothing. No utterance may be shorter."""
+        return convolve(x), self
+
 
 class PackedLayout(Layout):
     """Utterances of known lengths, one after another. Lengths stay on the host."""
@@ -134,3 +140,18 @@ class PackedLayout(Layout):
         size, input_rows, output_rows = self.derive(("gaps", gap, stride), plan)
         spaced = x.new_zeros(size, x.shape[1]).index_copy_(0, input_rows, x)
         return convolve(spaced).index_select(0, output_rows)
+
+    def unpadded(self, reach: int, stride: int) -> "PackedLayout":
+        """The layout that `without_padding` gives."""
+        lengths = (self.lengths - reach) // stride + 1
+        return self.derive(("unpadded", reach, stride), lambda: PackedLayout(lengths, self.device))
+
+    def without_padding(
+        self, convolve: Callable[[Tensor], Tensor], x: Tensor, reach: int, stride: int
+    ) -> tuple[Tensor, "PackedLayout"]:
+        """One call for the batch: utterances begin at whole strides, and outputs across two are left out."""
+        spans, layout = -(-self.lengths // stride), self.unpadded(reach, stride)
+        starts = np.cumsum(spans) - spans
+        spaced = x.new_zeros(round_size(int(spans.sum())) * stride, x.shape[1])
+        out = convolve(spaced.index_copy_(0, self.rows(starts * stride), x))
+        return out.index_select(0, layout.rows(starts)), layout

@@ -22,6 +22,10 @@ def has_fast_bf16() -> bool:
     return _has("avx512_bf16", "amx_bf16", "bf16") and torch.backends.mkldnn.is_available()
 
 
+def has_vnni() -> bool:
+    return _has("avx512_vnni")
+
+
 @functools.cache
 def has_slow_blas() -> bool:
     """MKL gives its best code to Intel's CPUs only.

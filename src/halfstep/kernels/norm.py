@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,7 +27,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "selu": F.selu,
     "gelu": F.gelu,
 }
-_FUSED_ACTIVATIONS = ["identity", "relu", "silu"]  # in the order of the enum in norm.c
+_FUSED_ACTIVATIONS = ["identity", "relu", "silu", "gelu"]  # in the order of the enum in norm.c
+_GELU_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,15 @@ def activate(
     ]
     settings = (_FUSED_ACTIVATIONS.index(activation), float(rate), draw_seed() if rate else 0, layout.offsets)
     return _Activate.apply(settings, *factors, *(branch.x for branch in pending))
+
+
+def gelu(x: Tensor) -> Tensor:
+    """Of a matrix whose utterances do not matter."""
+    if not native.handles(x):
+        return F.gelu(x)
+    # Short runs of whole rows make tasks that read memory in order.
+    layout = PackedLayout(np.diff([*range(0, len(x), _GELU_ROWS), len(x)]))
+    return activate([shifted(x, layout, None)], layout, "gelu")
 
 
 def moments(x: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,7 +9,7 @@ from halfstep.kernels.attention import Relative
 from halfstep.kernels.dropout import dropout
 from halfstep.kernels.layer_norm import Branch
 from halfstep.kernels.layout import Layout, PackedLayout
-from halfstep.kernels.norm import Normed, activate, shifted
+from halfstep.kernels.norm import Normed, activate
 from halfstep.nn.attention import SelfAttention, sinusoids
 from halfstep.nn.norms import BatchNorm, GroupNorm, LayerNorm
 from halfstep.nn.subsampling import Subsampling
@@ -23,7 +23,7 @@ class FeedForward(nn.Module):
         self.out = Linear(config.expansion * config.width, config.width, bias=config.bias)
 
     def forward(self, x: Tensor, layout: Layout, rate: float) -> Branch:
-        x = activate([shifted(self.expand.product(x), layout, self.expand.bias)], layout, "silu", rate)
+        x = self.expand.activated(x, layout, "silu", rate)
         return Branch(self.out.product(x), self.out.bias, 0.5, rate)
 
 

@@ -1,17 +1,33 @@
-"""A CTC recogniser: mel features, an encoder, and a linear head whose last class is blank."""
+"""A CTC recogniser: features, an encoder, and a linear head whose last class is blank."""
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from halfstep.config.augment import MaskConfig
 from halfstep.config.ctc import CtcModelConfig
 from halfstep.kernels.layout import AnyLayout, Layout, PackedLayout
 from halfstep.models.conformer import ConformerEncoder
 from halfstep.models.jasper import JasperEncoder
-from halfstep.nn.features import MelFeatures
+from halfstep.config.wav2vec2 import WaveformConfig, span_of
+from halfstep.models.wav2vec2 import Wav2Vec2Encoder
+from halfstep.nn.features import MelFeatures, Waveform
+from halfstep.nn.masks import Masks, draw_masks
 from halfstep.nn.weights import Linear
 
 
-def _encoder(config: CtcModelConfig) -> JasperEncoder | ConformerEncoder:
+def _features(config: CtcModelConfig) -> MelFeatures | Waveform:
+    if not isinstance(config.features, WaveformConfig):
+        return MelFeatures(config.features)
+    assert config.encoder.kind == "wav2vec2"
+    return Waveform(config.features, span_of(config.encoder.extractor.layers)[0])
+
+
+def _encoder(config: CtcModelConfig) -> JasperEncoder | ConformerEncoder | Wav2Vec2Encoder:
+    if config.encoder.kind == "wav2vec2":
+        return Wav2Vec2Encoder(config.encoder)
     if config.encoder.kind == "jasper":
         return JasperEncoder(config.encoder, config.features.width)
     return ConformerEncoder(config.encoder, config.features.width)
@@ -21,7 +37,7 @@ class CtcNetwork(nn.Module):
     def __init__(self, config: CtcModelConfig, symbols: int) -> None:
         super().__init__()
         self.config = config
-        self.features = MelFeatures(config.features)
+        self.features = _features(config)
         self.encoder = _encoder(config)
         self.head = Linear(self.encoder.width, symbols + 1, init=config.head_init)
 
@@ -30,12 +46,22 @@ class CtcNetwork(nn.Module):
         return self.log_probs(self.features(wave), Layout())[0]
 
     def log_probs(
-        self, features: Tensor, layout: AnyLayout, dtype: torch.dtype | None = None
+        self, features: Tensor, layout: AnyLayout, dtype: torch.dtype | None = None, masks: Masks | None = None
     ) -> tuple[Tensor, AnyLayout]:
         """[frames, mels] -> [time, classes]. The layers compute in `dtype`, or else as `features` is."""
-        encoded, layout = self.encoder(features, layout, dtype or features.dtype)
+        dtype = dtype or features.dtype
+        if isinstance(self.encoder, Wav2Vec2Encoder):
+            encoded, layout = self.encoder(features, layout, dtype, masks)
+        else:
+            encoded, layout = self.encoder(masks.apply(features) if masks else features, layout, dtype)
         logits = self.head(encoded)
         return logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32)), layout
+
+    def draw_masks(self, config: MaskConfig, samples: Sequence[int], rng: np.random.Generator) -> Masks:
+        """For clips of these lengths: masks on their mel features, or on wav2vec 2.0's projected latents."""
+        if isinstance(self.encoder, Wav2Vec2Encoder):
+            return draw_masks(config, list(map(self.frames_for, samples)), self.encoder.width, rng, hide=True)
+        return draw_masks(config, list(map(self.features.frames_for, samples)), self.config.features.width, rng)
 
     def frames_for(self, samples: int) -> int:
         """How many frames of output a clip gives."""

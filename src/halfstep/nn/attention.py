@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from halfstep.config.conformer import AttentionContext
 from halfstep.kernels.attention import Relative, attention
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.linear import linear
-from halfstep.nn.weights import Linear
+from halfstep.kernels.prepared import Form, Prepared, prepared
+from halfstep.nn.weights import Init, Preparable, Weighted
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
@@ -20,18 +21,24 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     return torch.stack([angles.sin(), angles.cos()], dim=2).flatten(1)
 
 
-class SelfAttention(nn.Module):
+class SelfAttention(Preparable):
     """Without its output projection."""
 
-    def __init__(self, width: int, heads: int, context: AttentionContext, rate: float, bias: bool) -> None:
+    def __init__(self, width: int, heads: int, context: AttentionContext, rate: float, bias: bool, init: Init = "torch") -> None:
         super().__init__()
         self.heads, self.context, self.rate = heads, context, rate
-        self.query, self.key, self.value = (Linear(width, width, bias=bias) for _ in range(3))
+        self.query, self.key, self.value = (Weighted((width, width), bias, init) for _ in range(3))
 
-    def forward(self, x: Tensor, layout: Layout, relative: Relative | None) -> Tensor:
+    def _joined(self) -> tuple[Tensor, Tensor | None]:
         parts = (self.query, self.key, self.value)
         biases: list[Tensor] = [part.bias for part in parts if part.bias is not None]
-        qkv = linear(x, torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
+        return torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None
+
+    def prepared_as(self, form: Form) -> Prepared:
+        return prepared(*self._joined(), form)
+
+    def forward(self, x: Tensor, layout: Layout, relative: Relative | None) -> Tensor:
+        qkv = ready(x) if (ready := self.ready_for(x)) else linear(x, *self._joined())
         return attention(qkv, layout, self.heads, self.context, relative, self.rate if self.training else 0.0)
 
     def flops(self, layout: PackedLayout, is_relative: bool) -> int:

@@ -1,4 +1,4 @@
-"""Log-mel features."""
+"""What an encoder is given: log-mel features, or the samples themselves."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.config.features import FeatureConfig
+from halfstep.config.wav2vec2 import WaveformConfig
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.norm import moments
 from halfstep.kernels.spectrum import filtered_spectrum
@@ -20,6 +21,7 @@ _WINDOWS: dict[str, Callable[..., Tensor]] = {
     "none": lambda size, periodic: torch.ones(size),
 }
 _DEVIATION_GUARD = 1e-5
+_VARIANCE_GUARD = 1e-7
 
 
 def mel_filters(config: FeatureConfig) -> Tensor:
@@ -118,3 +120,33 @@ class MelFeatures(nn.Module):
             means, counts = means.mean(1, keepdim=True), counts * config.width
         deviations = (variances * counts / (counts - 1).clamp_min(1)).sqrt() + _DEVIATION_GUARD
         return (mels - layout.spread(means)) / layout.spread(deviations)
+
+
+class Waveform(nn.Module):
+    """A frame is one sample. Clips with fewer than `fewest_samples` are lengthened with silence."""
+
+    like: Tensor
+
+    def __init__(self, config: WaveformConfig, fewest_samples: int) -> None:
+        super().__init__()
+        self.config, self._fewest_samples = config, fewest_samples
+        self.register_buffer("like", torch.empty(0), persistent=False)  # follows the model's device and type
+
+    def frames_for(self, samples: int) -> int:
+        return max(samples, self._fewest_samples)
+
+    def forward(self, wave: Tensor) -> Tensor:
+        """One clip, in plain PyTorch: [samples] -> [samples, 1]."""
+        if self.config.normalize:
+            wave = wave - wave.mean()
+            wave = wave / (wave.square().mean() + _VARIANCE_GUARD).sqrt()
+        return wave[:, None]
+
+    def packed(self, waves: Sequence[Tensor]) -> tuple[Tensor, PackedLayout]:
+        """Clips of any length on the host -> [samples, 1] on the model's device."""
+        layout = PackedLayout([self.frames_for(len(wave)) for wave in waves], self.like.device)
+        clips = [
+            F.pad(self(wave.to(self.like.dtype)), (0, 0, 0, self.frames_for(len(wave)) - len(wave)))
+            for wave in waves
+        ]
+        return torch.cat(clips).to(self.like, non_blocking=True), layout

@@ -13,8 +13,12 @@ from halfstep.config.jasper import Initializer
 from halfstep.kernels.convolution import convolve
 from halfstep.kernels.layout import Layout
 from halfstep.kernels.linear import linear
+from halfstep.kernels.norm import activate, shifted
+from halfstep.kernels.prepared import Form, Prepared, prepared
 
 Module = TypeVar("Module", bound=nn.Module)
+Init = Initializer | float
+"""A rule, or the deviation of a normal weight whose bias is zero."""
 
 # The variance of a weight, from its fan-in and fan-out.
 _VARIANCES: dict[Initializer, Callable[[int, int], float]] = {
@@ -28,10 +32,22 @@ _VARIANCES: dict[Initializer, Callable[[int, int], float]] = {
 }
 
 
-class Weighted(nn.Module):
+class Preparable(nn.Module):
+    """A layer that can keep a copy of its weights in the form that is fastest for inference on a CPU."""
+
+    ready: Prepared | None = None
+
+    def prepared_as(self, form: Form) -> Prepared | None:
+        return None
+
+    def ready_for(self, x: Tensor) -> Prepared | None:
+        return self.ready if self.ready and self.ready.suits(x) else None
+
+
+class Weighted(Preparable):
     """A weight of shape [out, in, ...] and perhaps a bias. They hold no values until `initialize`."""
 
-    def __init__(self, shape: tuple[int, ...], bias: bool, init: Initializer) -> None:
+    def __init__(self, shape: tuple[int, ...], bias: bool, init: Init) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(shape))
         self.bias = nn.Parameter(torch.empty(shape[0])) if bias else None
@@ -39,6 +55,11 @@ class Weighted(nn.Module):
 
     @torch.no_grad()
     def draw(self, generator: torch.Generator) -> None:
+        if isinstance(self.init, float):
+            self.weight.normal_(0, self.init, generator=generator)
+            if self.bias is not None:
+                self.bias.zero_()
+            return
         fan_in, fan_out = self.weight[0].numel(), self.weight[:, 0].numel()
         deviation = math.sqrt(_VARIANCES[self.init](fan_in, fan_out))
         if self.init.endswith("normal"):
@@ -54,15 +75,24 @@ class Weighted(nn.Module):
 
 
 class Linear(Weighted):
-    def __init__(self, inputs: int, outputs: int, *, bias: bool = True, init: Initializer = "torch") -> None:
+    def __init__(self, inputs: int, outputs: int, *, bias: bool = True, init: Init = "torch") -> None:
         super().__init__((outputs, inputs), bias, init)
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        return ready(x) if (ready := self.ready_for(x)) else linear(x, self.weight, self.bias)
 
     def product(self, x: Tensor) -> Tensor:
         """Without the bias, for a kernel that adds it on its way."""
-        return linear(x, self.weight)
+        return ready(x, with_bias=False) if (ready := self.ready_for(x)) else linear(x, self.weight)
+
+    def activated(self, x: Tensor, layout: Layout, activation: str, rate: float = 0.0) -> Tensor:
+        """The layer, an activation, and dropout at this rate."""
+        if activation == "gelu" and not rate and (ready := self.ready_for(x)):
+            return ready(x, with_gelu=True)
+        return activate([shifted(self.product(x), layout, self.bias)], layout, activation, rate)
+
+    def prepared_as(self, form: Form) -> Prepared:
+        return prepared(self.weight, self.bias, form)
 
 
 class TimeConv(Weighted):
@@ -85,8 +115,14 @@ class TimeConv(Weighted):
         super().__init__((filters or outputs, inputs // groups, kernel), bias, init)
         self.copies = outputs // (filters or outputs)
         self.stride, self.dilation, self.lookahead = stride, dilation, lookahead
+        self.is_pointwise = kernel == groups == self.copies == 1
+
+    def prepared_as(self, form: Form) -> Prepared | None:
+        return prepared(self.weight, self.bias, form) if self.is_pointwise else None
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        if ready := self.ready_for(x):
+            return ready(layout.subsample(x, self.stride))
         weight = self.weight if self.copies == 1 else self.weight.repeat(self.copies, 1, 1)
         out = convolve(
             x, weight, layout, stride=self.stride, dilation=self.dilation, lookahead=self.lookahead
@@ -107,3 +143,10 @@ def initialize(model: nn.Module, seed: int) -> None:
         if isinstance(module, Weighted):
             own_seed = np.random.SeedSequence([seed, zlib.crc32(name.encode())]).generate_state(1)[0]
             module.draw(torch.Generator().manual_seed(int(own_seed)))
+
+
+def prepare(model: nn.Module, form: Form) -> None:
+    """Speed up inference on a CPU. The weights must not change afterwards."""
+    for module in model.modules():
+        if isinstance(module, Preparable):
+            module.ready = module.prepared_as(form)

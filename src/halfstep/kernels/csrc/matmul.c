@@ -4,13 +4,11 @@
 // second. Every sum runs in the same order however the work is cut, so the threads change nothing.
 #include <stdlib.h>
 
+#include "gelu.h"
 #include "tasks.h"
 #include "tile.h"
 
-enum {
-    DEPTH = 512,              // the most terms that a tile adds in one go
-    BLOCK_BYTES = 256 << 10,  // of B, to stay in the second-level cache
-};
+enum { DEPTH = 512 };  // the most terms that a tile adds in one go
 
 // Copies [depth, width] of a row-major matrix into panels of `panel` columns, with zeros to fill the last.
 INLINE void pack(float *packed, const float *matrix, int64_t stride, int64_t depth, int64_t width, const int panel) {
@@ -35,9 +33,9 @@ INLINE void pack(float *packed, const float *matrix, int64_t stride, int64_t dep
 typedef struct {
     const float *a, *weight, *bias;
     float *out, *panels;
-    int64_t rows, depth, columns;
-    bool transposed;
-    int64_t task_rows;
+    int64_t rows, depth, columns, row_step;  // rows of `a` begin `row_step` apart, and may overlap
+    bool transposed, with_gelu;
+    Cuts cuts;
 } ProductJob;
 
 static void pack_weight_task(const void *context, int64_t index, void *scratch) {
@@ -55,31 +53,34 @@ static void pack_weight_task(const void *context, int64_t index, void *scratch) 
 static void product_task(const void *context, int64_t index, void *scratch) {
     (void)scratch;
     const ProductJob job = *(const ProductJob *)context;
-    const int64_t first_row = index * job.task_rows, last_row = min64(job.rows, first_row + job.task_rows);
+    const Part part = part_of(job.cuts, index, job.rows, job.columns);
     const int64_t stretch = ceil_div(job.depth, ceil_div(job.depth, DEPTH));
     const int64_t block = max64(1, BLOCK_BYTES / (stretch * PANEL * sizeof(float))) * PANEL;
     for (int64_t k = 0; k < job.depth; k += stretch) {
         const int64_t depth = min64(stretch, job.depth - k);
-        for (int64_t first = 0; first < job.columns; first += block)
-            for (int64_t i = first_row; i < last_row; i += ROWS) {
-                const float *a = job.a + i * job.depth + k;
-                for (int64_t j = first, n = 0; j < min64(first + block, job.columns); j += PANEL, n++) {
+        for (int64_t first = part.first; first < part.last; first += block)
+            for (int64_t i = part.top; i < part.bottom; i += ROWS) {
+                const float *a = job.a + i * job.row_step + k;
+                const int64_t rows = min64(ROWS, part.bottom - i), last = min64(first + block, part.last);
+                for (int64_t j = first, n = 0; j < last; j += PANEL, n++) {
                     float *c = job.out + i * job.columns + j;
-                    Tile tile = {c, job.columns, last_row - i, job.columns - j,
+                    Tile tile = {c, job.columns, rows, job.columns - j,
                                  k ? c : job.bias ? job.bias + j : NULL, k ? job.columns : 0};
-                    const float *next_row = a + (ROWS + n % ROWS) * job.depth;
-                    multiply_tile(tile, a, job.depth, 1, job.panels + j * job.depth + k * PANEL, PANEL, depth,
+                    const float *next_row = a + (ROWS + n % ROWS) * job.row_step;
+                    multiply_tile(tile, a, job.row_step, 1, job.panels + j * job.depth + k * PANEL, PANEL, depth,
                                   next_row, 4);
                 }
+                if (job.with_gelu && k + depth == job.depth)
+                    gelu_of_block(job.out + i * job.columns + first, job.columns, rows, last - first);
             }
     }
 }
 
 // Short tasks balance best, but each reads the whole weight, which costs more once that leaves the cache.
 static int64_t cut_into_tasks(ProductJob *job) {
-    const int64_t longest = job->depth * job->columns > 1 << 19 ? 240 : 48, threads = thread_count();
-    job->task_rows = ceil_div(job->rows, ceil_div(job->rows, longest * threads) * threads * ROWS) * ROWS;
-    return ceil_div(job->rows, job->task_rows);
+    const int64_t longest = job->depth * job->columns > 1 << 19 ? 240 : 48;
+    job->cuts = cut_product(job->rows, job->columns, longest, thread_count());
+    return job->cuts.count;
 }
 
 static int pack_weight(ProductJob *job) {
@@ -90,10 +91,23 @@ static int pack_weight(ProductJob *job) {
 
 EXPORT int linear(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t inputs,
                   int64_t outputs) {
-    ProductJob job = {x, weight, bias, out, NULL, rows, inputs, outputs, true};
+    ProductJob job = {x, weight, bias, out, NULL, rows, inputs, outputs, inputs, true};
     int failed = pack_weight(&job) || run_tasks(product_task, &job, cut_into_tasks(&job), 0);
     free(job.panels);
     return failed;
+}
+
+// The two halves of `linear`, for a weight that serves many products.
+
+EXPORT int arrange_panels(const float *weight, float *panels, int64_t inputs, int64_t outputs) {
+    ProductJob job = {.weight = weight, .panels = panels, .depth = inputs, .columns = outputs, .transposed = true};
+    return run_tasks(pack_weight_task, &job, ceil_div(outputs, PANEL), 0);
+}
+
+EXPORT int panel_product(const float *x, float *panels, const float *bias, float *out, int64_t rows, int64_t outputs,
+                         int64_t inputs, int64_t row_step, int64_t with_gelu) {
+    ProductJob job = {x, NULL, bias, out, panels, rows, inputs, outputs, row_step, true, with_gelu};
+    return run_tasks(product_task, &job, cut_into_tasks(&job), 0);
 }
 
 // out = a^T b, summed over many frames: a layer's weight gradient.
@@ -169,7 +183,7 @@ EXPORT int linear_backward(const float *grad, const float *x, const float *weigh
     const int64_t task_rows = ceil_div(outputs, down * ROWS) * ROWS;
     const int64_t task_columns = ceil_div(inputs, across * PANEL) * PANEL;
     BackwardJob job = {{grad, x, weight_grad, rows, outputs, inputs, task_rows, task_columns},
-                       {grad, weight, NULL, x_grad, NULL, rows, outputs, inputs, false},
+                       {grad, weight, NULL, x_grad, NULL, rows, outputs, inputs, outputs, false},
                        weight_grad ? ceil_div(outputs, task_rows) * ceil_div(inputs, task_columns) : 0};
     const int64_t tasks = job.weight_tasks + (x_grad ? cut_into_tasks(&job.input) : 0);
     int failed = (x_grad && pack_weight(&job.input))

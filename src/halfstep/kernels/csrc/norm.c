@@ -1,6 +1,7 @@
 // The passes over a packed [frames, channels] matrix that a norm, a gate, residuals, an activation and
 // dropout need between them. Whatever is the size of [utterances, channels] is left to PyTorch.
 #include "dropout.h"
+#include "gelu.h"
 #include "tasks.h"
 
 // A task is one utterance's frames of a band of channels.
@@ -109,7 +110,7 @@ EXPORT int moments_backward(void *grad, const void *x, const float *mean, const 
 // out = dropout(activation(shift + sum over i of xs[i] * scales[i])), with a row of `shift` and of
 // each scale for every utterance.
 
-enum { IDENTITY, RELU, SILU };
+enum { IDENTITY, RELU, SILU, GELU };
 
 typedef struct {
     Grid grid;
@@ -128,11 +129,13 @@ typedef struct {
 // Written so that a NaN goes through.
 INLINE vec activation_of(vec z, int64_t activation) {
     if (activation == RELU) return choose(z < 0.0f, splat(0), z);
+    if (activation == GELU) return gelu(z);
     return activation == SILU ? z / (1.0f + exponential(-z)) : z;
 }
 
 INLINE vec through_activation(vec grad, vec z, int64_t activation) {
     if (activation == RELU) return choose(z <= 0.0f, splat(0), grad);
+    if (activation == GELU) return grad * gelu_slope(z);
     if (activation != SILU) return grad;
     vec sigmoid = 1.0f / (1.0f + exponential(-z));
     return grad * sigmoid * (1.0f + z * (1.0f - sigmoid));

@@ -6,7 +6,27 @@ enum {
     ROWS = 6,
     VECTORS = LANES == 16 ? 4 : 2,  // 24 sums for AVX-512's 32 registers, 12 for AVX2's 16
     PANEL = VECTORS * LANES,        // columns of B in a tile
+    BLOCK_BYTES = 256 << 10,        // of B, to stay in the second-level cache
 };
+
+// How C is cut into tasks, and one task's part of it.
+typedef struct { int64_t rows, columns, count; } Cuts;
+typedef struct { int64_t top, bottom, first, last; } Part;
+
+// By rows, at most `longest` each. Where few rows would leave each thread reading all of B, by columns too.
+INLINE Cuts cut_product(int64_t rows, int64_t columns, int64_t longest, int64_t threads) {
+    const int64_t across = min64(ceil_div(columns, PANEL), max64(1, threads / ceil_div(rows, longest)));
+    const int64_t sharing = ceil_div(threads, across), down = ceil_div(rows, longest * sharing) * sharing;
+    Cuts cuts = {ceil_div(rows, down * ROWS) * ROWS, ceil_div(columns, across * PANEL) * PANEL, 0};
+    cuts.count = ceil_div(rows, cuts.rows) * ceil_div(columns, cuts.columns);
+    return cuts;
+}
+
+INLINE Part part_of(Cuts cuts, int64_t index, int64_t rows, int64_t columns) {
+    const int64_t across = ceil_div(columns, cuts.columns);
+    const int64_t top = index / across * cuts.rows, first = index % across * cuts.columns;
+    return (Part){top, min64(rows, top + cuts.rows), first, min64(columns, first + cuts.columns)};
+}
 
 typedef struct {
     float *c;

@@ -28,6 +28,7 @@ INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec magnitude(vec a) { return (vec)((ivec)a & 0x7fffffff); }
 INLINE vec larger(vec a, vec b) { return choose(a < b, b, a); }
 
 // For inner loops whose sums fill the registers. Given `sum + a * b`, GCC reorders them and spills.

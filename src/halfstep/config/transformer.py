@@ -1,0 +1,33 @@
+"""Settings of a stack of Transformer layers."""
+
+from typing import Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from halfstep.config.section import DropoutRate, Section
+
+
+class TransformerConfig(Section):
+    layers: PositiveInt = 12
+    width: PositiveInt = 768
+    heads: PositiveInt = 12
+    feed_forward: PositiveInt = 3072
+    """The width inside the feed-forward layers."""
+    activation: Literal["gelu", "relu", "silu"] = "gelu"
+    norm_first: bool = False
+    """Normalise what goes into each half of a layer, instead of the sum that comes out."""
+    norm_eps: PositiveFloat = 1e-5
+    dropout: DropoutRate = 0.1
+    """On what each half of a layer adds to the stream."""
+    attention_dropout: DropoutRate = 0.1
+    activation_dropout: DropoutRate = 0.0
+    layer_drop: DropoutRate = 0.0
+    """The chance that training skips a layer."""
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(
+                f"a width of {self.width} does not divide into {self.heads} heads; change one of them"
+            )
+        return self

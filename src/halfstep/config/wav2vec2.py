@@ -1,0 +1,73 @@
+"""Settings of the wav2vec 2.0 encoder and its input. The defaults are those of the paper's base model."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+
+from halfstep.config.section import DropoutRate, Section
+from halfstep.config.transformer import TransformerConfig
+
+
+class WaveformConfig(Section):
+    """In place of mel features: a frame is one sample."""
+
+    width: ClassVar[int] = 1
+    hop_samples: ClassVar[int] = 1
+
+    kind: Literal["waveform"] = "waveform"
+    sample_rate: PositiveInt = 16000
+    normalize: bool = True
+    """Give each clip a mean of 0 and a variance of 1."""
+
+
+class ExtractorLayerConfig(Section):
+    channels: PositiveInt = 512
+    kernel: PositiveInt
+    stride: PositiveInt
+
+
+def span_of(layers: Sequence[ExtractorLayerConfig]) -> tuple[int, int]:
+    """How many inputs an output of these layers sees, and how many lie between two outputs."""
+    strides = [layer.stride for layer in layers]
+    reach = 1 + sum((layer.kernel - 1) * math.prod(strides[:n]) for n, layer in enumerate(layers))
+    return reach, math.prod(strides)
+
+
+_BASE_LAYERS = [(10, 5), (3, 2), (3, 2), (3, 2), (3, 2), (2, 2), (2, 2)]
+
+
+class ExtractorConfig(Section):
+    """The convolutions that turn samples into latent frames."""
+
+    layers: list[ExtractorLayerConfig] = Field(
+        [ExtractorLayerConfig(kernel=kernel, stride=stride) for kernel, stride in _BASE_LAYERS], min_length=1
+    )
+    norm: Literal["group", "layer"] = "group"
+    """`group`: each channel of the first layer, over the clip. `layer`: each frame of every layer."""
+    bias: bool = False
+    gradient_scale: NonNegativeFloat = 1.0
+    """Multiplies the extractor's gradients. With 0 it is frozen."""
+
+
+class Wav2Vec2Config(TransformerConfig):
+    kind: Literal["wav2vec2"] = "wav2vec2"
+    extractor: ExtractorConfig = ExtractorConfig()
+    position_kernel: PositiveInt = 128
+    position_groups: PositiveInt = 16
+    input_dropout: DropoutRate = 0.1
+    """On the projected latents."""
+    position_dropout: DropoutRate = 0.1
+    """On their sum with the positions."""
+    output_dropout: DropoutRate = 0.0
+    """On what goes to a CTC head."""
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        if self.width % self.position_groups:
+            raise ValueError(
+                f"a width of {self.width} does not divide into {self.position_groups} position groups; "
+                "change one of them"
+            )
+        return self

@@ -1,0 +1,32 @@
+// GELU with the normal distribution itself, not its tanh likeness.
+#pragma once
+#include "vector.h"
+
+// The density at x, times sqrt(2 pi). It ends early, so that no product with it is a slow denormal number.
+INLINE vec bell(vec x) {
+    vec exponent = -0.5f * x * x;
+    return choose(exponent < -30.0f, splat(0), exponential(exponent));
+}
+
+// The probability of a value below x, within 1e-7: formula 26.2.17 of Abramowitz and Stegun.
+INLINE vec normal_below(vec x) {
+    vec t = 1.0f / (1.0f + 0.2316419f * magnitude(x));
+    vec series = splat(1.330274429 * 0.3989422804);
+    series = series * t - (float)(1.821255978 * 0.3989422804);
+    series = series * t + (float)(1.781477937 * 0.3989422804);
+    series = series * t - (float)(0.356563782 * 0.3989422804);
+    series = series * t + (float)(0.319381530 * 0.3989422804);
+    vec tail = series * t * bell(x);
+    return choose(x < 0.0f, tail, 1.0f - tail);
+}
+
+INLINE vec gelu(vec x) { return x * normal_below(x); }
+INLINE vec gelu_slope(vec x) { return normal_below(x) + 0.3989422804f * x * bell(x); }
+
+// In place, on [rows, columns] of a matrix that a product has just written.
+static inline void gelu_of_block(float *block, int64_t stride, int64_t rows, int64_t columns) {
+    for (int64_t i = 0; i < rows; i++)
+        FOR_VECTORS(at, count, i * stride, i * stride + columns,
+            store(block, at, count, false, gelu(load(block, at, count, false)));
+        );
+}

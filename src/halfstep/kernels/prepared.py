@@ -1,0 +1,126 @@
+"""Weights that are arranged once for many products without gradients, in floating point or in int8."""
+
+from abc import ABC, abstractmethod
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfstep.kernels import machine, native
+from halfstep.kernels.norm import gelu
+
+Form = torch.dtype | Literal["int8"]
+"""What the products are computed in. With int8, their inputs and outputs are fp32."""
+
+_BLOCK = 64
+"""The inputs that share a scale in int8, and a multiple of every build's panel of outputs."""
+_NARROWEST_INT8 = 64
+"""Smaller matrices gain less than rounding their inputs costs."""
+
+
+def has_fast_int8() -> bool:
+    return native.in_use() in ("avx2", "avx512")
+
+
+class Prepared(ABC):
+    """A convolution without padding, [time, in] -> [time / stride, out]. A linear layer has one tap."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, stride: int) -> None:
+        self.outputs, self.inputs, self.taps = weight.shape
+        self.bias = None if bias is None else bias.detach().to(dtype)
+        self.dtype, self.stride, self._build = dtype, stride, native.in_use()
+        # Taps first, so that an output's inputs are one unbroken stretch of the rows of x.
+        self._arrange(weight.detach().mT.to(dtype).contiguous())
+
+    def suits(self, x: Tensor) -> bool:
+        is_same = x.dtype == self.dtype and native.handles(x) and native.in_use() == self._build
+        return is_same and not torch.is_grad_enabled()
+
+    def __call__(self, x: Tensor, *, with_bias: bool = True, with_gelu: bool = False) -> Tensor:
+        assert x.dtype == self.dtype and x.shape[1:] == (self.inputs,) and len(x) >= self.taps
+        return self._multiply(x.contiguous(), self.bias if with_bias else None, with_gelu)
+
+    @abstractmethod
+    def _arrange(self, weight: Tensor) -> None: ...
+
+    @abstractmethod
+    def _multiply(self, x: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor: ...
+
+
+class _ForLibrary(Prepared):
+    def _arrange(self, weight: Tensor) -> None:
+        self.matrix = weight.flatten(1)
+
+    def _multiply(self, x: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
+        out = F.linear(x.unfold(0, self.taps, self.stride).mT.flatten(1).contiguous(), self.matrix, bias)
+        return gelu(out) if with_gelu else out
+
+
+class _InPanels(Prepared):
+    def _arrange(self, weight: Tensor) -> None:
+        self.panels = weight.new_empty(_whole_blocks(self.outputs), self.taps * self.inputs)
+        native.call("arrange_panels", weight, self.panels, self.taps * self.inputs, self.outputs)
+
+    def _multiply(self, x: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
+        return _panel_product(x, self.panels, bias, self.outputs, self.taps, self.stride, with_gelu)
+
+
+class _InInt8(Prepared):
+    def _arrange(self, weight: Tensor) -> None:
+        if spare := -self.inputs % _BLOCK:
+            weight = F.pad(weight, (0, spare))
+        blocks = weight[0].numel() // _BLOCK
+        self.has_dot = self._build != "avx2" and (self._build != "avx512" or machine.has_vnni())
+        self.panels = torch.empty(_whole_blocks(self.outputs), blocks, _BLOCK // 4 + 1, dtype=torch.int32)
+        self.scales = weight.new_empty(len(self.panels))
+        native.call("arrange_int8", weight, self.panels, self.scales, blocks, self.outputs, self.has_dot)
+
+    def _multiply(self, x: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
+        geometry = (self.outputs, self.taps, self.stride)
+        return _int8_product(x, self.panels, self.scales, bias, *geometry, with_gelu, self.has_dot)
+
+
+def prepared(weight: Tensor, bias: Tensor | None, form: Form, stride: int = 1) -> Prepared:
+    """From a weight on the CPU, of shape [out, in] or [out, in, taps]."""
+    weight = weight if weight.ndim == 3 else weight[..., None]
+    if form == "int8" and min(weight.shape[:2]) >= _NARROWEST_INT8:
+        return _InInt8(weight, bias, torch.float32, stride)
+    dtype = form if isinstance(form, torch.dtype) else torch.float32
+    # A library cannot read rows that overlap without copying them.
+    is_ours_faster = machine.has_slow_blas() or (weight.shape[2] > 1 and native.in_use() != "portable")
+    is_ours = dtype == torch.float32 and native.handles(weight) and is_ours_faster
+    return (_InPanels if is_ours else _ForLibrary)(weight, bias, dtype, stride)
+
+
+def _whole_blocks(size: int) -> int:
+    return size + -size % _BLOCK
+
+
+@native.operator()
+def _panel_product(
+    x: Tensor, panels: Tensor, bias: Tensor | None, outputs: int, taps: int, stride: int, with_gelu: bool
+) -> Tensor:
+    out, inputs = x.new_empty((len(x) - taps) // stride + 1, outputs), x.shape[1]
+    native.call("panel_product", x, panels, bias, out, *out.shape, taps * inputs, stride * inputs, with_gelu)
+    return out
+
+
+@native.operator()
+def _int8_product(
+    x: Tensor,
+    panels: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    outputs: int,
+    taps: int,
+    stride: int,
+    with_gelu: bool,
+    has_dot: bool,
+) -> Tensor:
+    out, blocks = x.new_empty((len(x) - taps) // stride + 1, outputs), _whole_blocks(x.shape[1]) // _BLOCK
+    rounded, steps = torch.empty(len(x), blocks, _BLOCK, dtype=torch.uint8), x.new_empty(len(x), blocks)
+    native.call("round_to_int8", x, rounded, steps, *x.shape)
+    sizes = (*out.shape, taps * blocks, stride * blocks)
+    native.call("int8_product", rounded, steps, panels, scales, bias, out, *sizes, with_gelu, has_dot)
+    return out

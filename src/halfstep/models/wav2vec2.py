@@ -1,0 +1,96 @@
+"""wav2vec 2.0: convolutions turn samples into latent frames, and a Transformer gives those their context."""
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.config.wav2vec2 import Wav2Vec2Config
+from halfstep.kernels.convolution import convolve
+from halfstep.kernels.dropout import dropout
+from halfstep.kernels.layout import Layout, PackedLayout
+from halfstep.kernels.norm import activate, shifted
+from halfstep.nn.extractor import Extractor
+from halfstep.nn.masks import Masks
+from halfstep.nn.norms import LayerNorm
+from halfstep.nn.transformer import Transformer
+from halfstep.nn.weights import Linear, Weighted
+
+
+class MaskVector(Weighted):
+    """What stands in for a hidden frame."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__((width,), bias=False, init="torch")
+
+    @torch.no_grad()
+    def draw(self, generator: torch.Generator) -> None:
+        self.weight.uniform_(generator=generator)
+
+
+class Positions(Weighted):
+    """A wide, grouped convolution with weight norm: `weight` gives each tap's direction, `gain` its size."""
+
+    def __init__(self, width: int, kernel: int, groups: int) -> None:
+        super().__init__((width, width // groups, kernel), bias=True, init=(4 / (kernel * width)) ** 0.5)
+        self.gain = nn.Parameter(torch.empty(1, 1, kernel))
+
+    @torch.no_grad()
+    def draw(self, generator: torch.Generator) -> None:
+        super().draw(generator)
+        self.gain.copy_(self._lengths())
+
+    def _lengths(self) -> Tensor:
+        return self.weight.square().sum((0, 1), keepdim=True).sqrt()
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        weight = self.weight * (self.gain / self._lengths())
+        x = convolve(x, weight, layout, lookahead=(weight.shape[2] - 1) // 2)
+        return activate([shifted(x, layout, self.bias)], layout, "gelu")
+
+
+class Wav2Vec2Encoder(nn.Module):
+    """Pre-training calls the steps of `forward` itself, as it also needs what lies between them."""
+
+    def __init__(self, config: Wav2Vec2Config) -> None:
+        super().__init__()
+        self.config, self.width = config, config.width
+        self.extractor = Extractor(config.extractor)
+        self.stride = self.extractor.stride
+        self.latent_norm = LayerNorm(self.extractor.width, config.norm_eps)
+        self.projection = Linear(self.extractor.width, config.width)
+        self.mask_vector = MaskVector(config.width)
+        self.positions = Positions(config.width, config.position_kernel, config.position_groups)
+        self.norm = LayerNorm(config.width, config.norm_eps)
+        self.transformer = Transformer(config)
+
+    def forward(
+        self, wave: Tensor, layout: Layout, dtype: torch.dtype, masks: Masks | None = None
+    ) -> tuple[Tensor, Layout]:
+        """[samples, 1] -> [frames, width]."""
+        latents, layout = self.extractor(wave, layout, dtype)  # [frames, channels]
+        x = self.project(self.latent_norm(latents, None, dtype)[1])  # [frames, width]
+        x = self.contextualize(x if masks is None else self.mask(x, masks), layout)
+        return dropout(x, self.config.output_dropout * self.training), layout
+
+    def project(self, normed: Tensor) -> Tensor:
+        return dropout(self.projection(normed), self.config.input_dropout * self.training)
+
+    def mask(self, x: Tensor, masks: Masks) -> Tensor:
+        return masks.apply(x, self.mask_vector.weight)
+
+    def contextualize(self, x: Tensor, layout: Layout) -> Tensor:
+        """[frames, width] in and out, in the type that it computes in. The stream has the weights' type."""
+        stream = x.to(self.norm.weight.dtype) + self.positions(x, layout)
+        if not self.config.norm_first:
+            _, stream = self.norm(stream, None, stream.dtype)
+        stream = dropout(stream, self.config.position_dropout * self.training)
+        stream = self.transformer(stream, layout, x.dtype)
+        return self.norm(stream, None, x.dtype)[1] if self.config.norm_first else stream.to(x.dtype)
+
+    def frames_for(self, samples: int) -> int:
+        return self.extractor.frames_for(samples)
+
+    def flops(self, layout: PackedLayout) -> int:
+        """Of the products and convolutions in a forward pass from samples with this layout."""
+        inner = layout.unpadded(self.extractor.reach, self.stride)
+        by_frame = self.projection.flops(inner.frames) + self.positions.flops(inner.frames)
+        return self.extractor.flops(layout) + by_frame + self.transformer.flops(inner)

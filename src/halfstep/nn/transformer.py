@@ -1,0 +1,72 @@
+"""The Transformer encoder's layers, as BERT and wav2vec 2.0 have them."""
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.config.conformer import AttentionContext
+from halfstep.config.transformer import TransformerConfig
+from halfstep.kernels.layer_norm import Branch
+from halfstep.kernels.layout import Layout, PackedLayout
+from halfstep.nn.attention import SelfAttention
+from halfstep.nn.norms import LayerNorm
+from halfstep.nn.weights import Linear, module_list
+
+DEVIATION = 0.02
+"""Of the first weights."""
+
+
+class TransformerLayer(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.width
+        self.attention = SelfAttention(
+            width, config.heads, AttentionContext(), config.attention_dropout, bias=True, init=DEVIATION
+        )
+        self.attention_out = Linear(width, width, init=DEVIATION)
+        self.attention_norm = LayerNorm(width, config.norm_eps)
+        self.expand = Linear(width, config.feed_forward, init=DEVIATION)
+        self.contract = Linear(config.feed_forward, width, init=DEVIATION)
+        self.feed_forward_norm = LayerNorm(width, config.norm_eps)
+
+    def forward(self, stream: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+        """[frames, width] in and out, in the weights' type. The two halves compute in `dtype`."""
+        if self.config.norm_first:
+            stream, x = self.attention_norm(stream, None, dtype)
+            stream, x = self.feed_forward_norm(stream, self._attend(x, layout), dtype)
+            return self._feed_forward(x, layout).added_to(stream)
+        _, stream = self.attention_norm(stream, self._attend(stream.to(dtype), layout), stream.dtype)
+        return self.feed_forward_norm(stream, self._feed_forward(stream.to(dtype), layout), stream.dtype)[1]
+
+    def _attend(self, x: Tensor, layout: Layout) -> Branch:
+        return self._branch(self.attention_out, self.attention(x, layout, None))
+
+    def _feed_forward(self, x: Tensor, layout: Layout) -> Branch:
+        rate = self.config.activation_dropout * self.training
+        return self._branch(self.contract, self.expand.activated(x, layout, self.config.activation, rate))
+
+    def _branch(self, last: Linear, x: Tensor) -> Branch:
+        return Branch(last.product(x), last.bias, rate=self.config.dropout * self.training)
+
+    def flops(self, layout: PackedLayout) -> int:
+        by_frame = (self.attention_out, self.expand, self.contract)
+        return self.attention.flops(layout, False) + sum(part.flops(layout.frames) for part in by_frame)
+
+
+class Transformer(nn.Module):
+    """The layers alone: positions, and the norm before or after them all, are the model's."""
+
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.layer_drop = config.layer_drop
+        self.layers = module_list(TransformerLayer(config) for _ in range(config.layers))
+
+    def forward(self, stream: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+        for layer in self.layers:
+            if not (self.training and self.layer_drop and torch.rand((), device="cpu") < self.layer_drop):
+                stream = layer(stream, layout, dtype)
+        return stream
+
+    def flops(self, layout: PackedLayout) -> int:
+        """Layers count by their chance of running."""
+        running = len(self.layers) * (1 - self.layer_drop * self.training)
+        return round(running * self.layers[0].flops(layout))
