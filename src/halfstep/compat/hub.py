@@ -1,8 +1,10 @@
-"""Fetching a .nemo file from Hugging Face."""
+"""Fetching a model from Hugging Face."""
 
 import re
 from pathlib import Path
 
+from halfstep.compat import hf_folder
+from halfstep.compat.hf_wav2vec2 import refuse_other_types
 from halfstep.errors import UserError
 
 _NAME = r"\w[\w.-]*"
@@ -23,24 +25,47 @@ def repository_named(name: str) -> str | None:
     return name if is_repository else None
 
 
-def download_nemo(repository: str, name: str) -> Path:
-    """`name` is what the user gave. Hugging Face's cache keeps the file, and serves it when offline."""
-    from huggingface_hub import snapshot_download
+def download(repository: str, name: str) -> Path:
+    """A .nemo file, or else a folder of transformers'. `name` is what the user gave.
 
-    try:
-        folder = Path(snapshot_download(repository, allow_patterns=["*.nemo"]))
-    except Exception as error:  # the library lets its HTTP client's own errors through
-        raise UserError(f"the model {name} does not exist here, and {_explain(error, repository)}") from None
+    Hugging Face's cache keeps the files, and serves them when offline.
+    """
+    folder = _fetch(repository, name, ["*.nemo", *hf_folder.SETTINGS])
     files = sorted(folder.rglob("*.nemo"))
+    if not files and hf_folder.model_type(folder):
+        refuse_other_types(folder, repository)
+        return _with_weights(folder, repository, name)
     chosen = [file for file in files if file.stem == repository.partition("/")[2]] or files
     if not chosen:
-        raise UserError(f"the Hugging Face repository {repository} holds no .nemo file. Name one that does.")
+        raise UserError(
+            f"the Hugging Face repository {repository} holds no .nemo file and no model of transformers. "
+            "Name one that does."
+        )
     if len(chosen) > 1:
         raise UserError(
             f"the Hugging Face repository {repository} holds {len(chosen)} .nemo files. Give the path of "
             f"one, such as {chosen[0]}."
         )
     return chosen[0]
+
+
+def _with_weights(folder: Path, repository: str, name: str) -> Path:
+    """Repositories often hold the same weights in several formats, of which one is enough."""
+    for weights in map(Path, hf_folder.WEIGHTS):
+        if (files := hf_folder.weight_files(folder)) and all(file.is_file() for file in files):
+            break
+        shards = [f"{weights}.index.json", f"{weights.stem}-*-of-*{weights.suffix}"]
+        folder = _fetch(repository, name, [weights.name, *shards])
+    return folder
+
+
+def _fetch(repository: str, name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, allow_patterns=patterns))
+    except Exception as error:  # the library lets its HTTP client's own errors through
+        raise UserError(f"the model {name} does not exist here, and {_explain(error, repository)}") from None
 
 
 def _explain(error: Exception, repository: str) -> str:
@@ -65,5 +90,5 @@ def _explain(error: Exception, repository: str) -> str:
     reason = str(cause).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(cause).__name__
     return (
         f"{repository} cannot be fetched from Hugging Face ({reason}). Check the path; for a repository, "
-        "go online, or download its .nemo file elsewhere and give that."
+        "go online, or download it elsewhere and give its path."
     )

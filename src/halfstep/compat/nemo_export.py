@@ -16,6 +16,7 @@ from halfstep.compat.nemo_archive import CONFIG, WEIGHTS
 from halfstep.compat.nemo_export_config import model_sections
 from halfstep.compat.nemo_model import padding_caveat
 from halfstep.compat.nemo_weights import export_weights
+from halfstep.config.features import FeatureConfig
 from halfstep.data.vocabulary import SentencePieceVocabulary, Vocabulary
 from halfstep.errors import UserError
 from halfstep.messages import listed, warn
@@ -41,6 +42,7 @@ def write_nemo(path: Path, network: CtcNetwork, vocabulary: Vocabulary) -> None:
             f"{listed(obstacles)}"
         )
     features, files = network.config.features, {}
+    assert isinstance(features, FeatureConfig)
     split: dict[str, Any] = {"manifest_filepath": None, "sample_rate": features.sample_rate, "batch_size": 16}
     if isinstance(vocabulary, SentencePieceVocabulary):
         config |= {"tokenizer": _TOKENIZER, "target": f"{_MODELS}.ctc_bpe_models.EncDecCTCModelBPE"}

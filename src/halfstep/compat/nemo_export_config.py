@@ -18,6 +18,8 @@ def model_sections(
 ) -> tuple[dict[str, Any], list[str]]:
     """The sections for a model whose encoder gives `width` channels, and what stands in their way."""
     features, encoder = config.features, config.encoder
+    if encoder.kind == "wav2vec2" or not isinstance(features, FeatureConfig):
+        return {}, ["model.encoder: wav2vec 2.0, which halfstep writes only as a model folder"]
     if encoder.kind == "jasper":
         section, obstacles = _jasper(encoder, features), list(_jasper_obstacles(encoder))
     else:

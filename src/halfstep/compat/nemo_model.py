@@ -87,6 +87,7 @@ def translate_model(model: Block, head: Block) -> Block:
 def padding_caveat(config: CtcModelConfig) -> str | None:
     """Why NeMo's outputs can differ from halfstep's for a model, if they can."""
     encoder = config.encoder
+    assert encoder.kind != "wav2vec2"
     is_per_frame = (
         encoder.norm == "batch" if encoder.kind == "jasper" else encoder.conv_norm in ("batch", "layer")
     )

@@ -12,6 +12,7 @@ from halfstep.config.jasper import JasperBlockConfig, JasperConfig
 from halfstep.errors import UserError
 from halfstep.messages import listed
 from halfstep.models.ctc import CtcNetwork
+from halfstep.nn.features import MelFeatures
 
 T = TypeVar("T")
 
@@ -59,7 +60,8 @@ _BUFFERS = (*_NOT_NEEDED, ".running_mean", ".running_var", f"{_FEATURIZER}.windo
 
 def import_weights(network: CtcNetwork, state: dict[str, Tensor], origin: str) -> None:
     """Fill the network from NeMo's state dict. Any weight that does not fit is an error."""
-    targets, features = network.state_dict(), network.config.features
+    targets, features = network.state_dict(), network.features
+    assert isinstance(features, MelFeatures)
     left = {_unmasked(name): name for name in state if not name.endswith(_NOT_NEEDED)}
     faults = []
     for ours, theirs in _names(network):
@@ -78,8 +80,8 @@ def import_weights(network: CtcNetwork, state: dict[str, Tensor], origin: str) -
             f"added parts.{listed(faults)}"
         )
     basis = state.get(f"{_FEATURIZER}.stft.forward_basis")
-    if basis is not None and basis.shape[1:] == (1, features.fft_size):
-        network.features.window.copy_(_window_of(basis, features))
+    if basis is not None and basis.shape[1:] == (1, features.config.fft_size):
+        features.window.copy_(_window_of(basis, features.config))
 
 
 def export_weights(network: CtcNetwork) -> dict[str, Tensor]:
@@ -119,6 +121,7 @@ def parameter_order(network: CtcNetwork, state: dict[str, Tensor]) -> list[tuple
 def _names(network: CtcNetwork) -> list[tuple[str, str]]:
     """halfstep's name for each weight, and NeMo's. NeMo lists a shared weight once for each use."""
     encoder, present = network.config.encoder, network.state_dict().keys()
+    assert encoder.kind != "wav2vec2"
     names = _jasper_names(encoder) if encoder.kind == "jasper" else _conformer_names(encoder)
     return [(ours, theirs) for ours, theirs in (*_FIXED_NAMES, *names) if ours in present]
 

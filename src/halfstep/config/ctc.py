@@ -24,7 +24,9 @@ def _kind(encoder: object) -> object:
 
 
 EncoderConfig = Annotated[
-    Annotated[JasperConfig, Tag("jasper")] | Annotated[ConformerConfig, Tag("conformer")] | Annotated[Wav2Vec2Config, Tag("wav2vec2")],
+    Annotated[JasperConfig, Tag("jasper")]
+    | Annotated[ConformerConfig, Tag("conformer")]
+    | Annotated[Wav2Vec2Config, Tag("wav2vec2")],
     Discriminator(
         _kind,
         custom_error_type="value_error",
@@ -60,7 +62,9 @@ class CtcModelConfig(Section):
         if not isinstance(values, dict) or _kind(values.get("encoder")) != "wav2vec2":
             return values
         features = values.get("features", {})
-        return {**values, "features": {"kind": "waveform", **features}} if isinstance(features, dict) else values
+        return (
+            {**values, "features": {"kind": "waveform", **features}} if isinstance(features, dict) else values
+        )
 
     @model_validator(mode="after")
     def _check(self) -> Self:

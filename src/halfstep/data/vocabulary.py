@@ -23,11 +23,15 @@ _SPECIAL_SYMBOL = re.compile(r" ?(<.*>|\[.*\])")
 
 
 class Vocabulary(ABC):
-    """CTC's blank is not among the symbols: its id is `len(symbols)`."""
+    """CTC's blank is not among the symbols: inside halfstep its id is `len(symbols)`."""
 
-    def __init__(self, symbols: list[str], surfaces: list[bytes]) -> None:
+    def __init__(
+        self, symbols: list[str], surfaces: list[bytes], blank: int | None = None, joins_marks: bool = True
+    ) -> None:
         """`surfaces` holds what each symbol adds to a transcript, in bytes: it may be part of a character."""
-        self.symbols = symbols
+        self.symbols, self._joins_marks = symbols, joins_marks
+        self.blank = len(symbols) if blank is None else blank
+        """Where the model's makers put blank among the symbols. Users are shown the classes in that order."""
         self._surfaces = surfaces
         ordinary = [symbol for symbol in symbols if not _SPECIAL_SYMBOL.fullmatch(symbol)]
         self._special = frozenset(symbols).difference(ordinary)
@@ -37,7 +41,13 @@ class Vocabulary(ABC):
         # As in NeMo, a mark that can continue a word joins the word before it across one space.
         inner = "".join(symbol for symbol in ordinary if not symbol.startswith((_WORD_START, "##")))
         marks = re.escape("".join(sorted(filter(is_punctuation, set(inner)))))
-        self._word = re.compile(rf"\S+(?:\s[{marks}]\S*)*" if marks else r"\S+")
+        self._word = re.compile(rf"\S+(?:\s[{marks}]\S*)*" if marks and joins_marks else r"\S+")
+
+    @property
+    def shown_order(self) -> list[int]:
+        """The ids of all classes, with blank in its makers' place."""
+        count = len(self.symbols)
+        return [*range(self.blank), count, *range(self.blank, count)]
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
@@ -95,8 +105,8 @@ class Vocabulary(ABC):
 class CharacterVocabulary(Vocabulary):
     """A label may be several characters long, and may begin with a space; the longest that fits is used."""
 
-    def __init__(self, labels: Sequence[str]) -> None:
-        super().__init__(list(labels), [label.encode() for label in labels])
+    def __init__(self, labels: Sequence[str], *, blank: int | None = None, joins_marks: bool = True) -> None:
+        super().__init__(list(labels), [label.encode() for label in labels], blank, joins_marks)
         self._ids = {unicodedata.normalize("NFC", label): index for index, label in enumerate(labels)}
         long_labels = sorted((label for label in self._ids if len(label) > 1), key=len, reverse=True)
         self._unit = re.compile("|".join([*map(re.escape, long_labels), "."]))
@@ -121,7 +131,12 @@ class CharacterVocabulary(Vocabulary):
         return Counter(unit for unit in self._units(self.normalize(text)) if unit not in self._ids)
 
     def save(self, folder: Path) -> dict[str, Any]:
-        return {"kind": "characters", "labels": self.symbols}
+        return {
+            "kind": "characters",
+            "labels": self.symbols,
+            "blank": self.blank,
+            "joins_marks": self._joins_marks,
+        }
 
 
 class SentencePieceVocabulary(Vocabulary):
@@ -163,7 +178,11 @@ def load_vocabulary(folder: Path, description: Mapping[str, Any]) -> Vocabulary:
     """The vocabulary that `save` wrote to this folder."""
     match description:
         case {"kind": "characters", "labels": [*labels]} if all(isinstance(label, str) for label in labels):
-            return CharacterVocabulary(labels)
+            blank = description.get("blank", len(labels))
+            if isinstance(blank, int) and 0 <= blank <= len(labels):
+                return CharacterVocabulary(
+                    labels, blank=blank, joins_marks=description.get("joins_marks", True)
+                )
         case {"kind": "sentencepiece"}:
             return read_tokenizer(folder / TOKENIZER_FILE, "Copy the model's whole folder again.")
     raise UserError(f"{folder}: the model's vocabulary is damaged. Copy the model's whole folder again.")

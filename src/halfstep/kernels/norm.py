@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,7 +27,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
 }
 _FUSED_ACTIVATIONS = ["identity", "relu", "silu", "gelu"]  # in the order of the enum in norm.c
-_GELU_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -134,8 +132,7 @@ def gelu(x: Tensor) -> Tensor:
     """Of a matrix whose utterances do not matter."""
     if not native.handles(x):
         return F.gelu(x)
-    # Short runs of whole rows make tasks that read memory in order.
-    layout = PackedLayout(np.diff([*range(0, len(x), _GELU_ROWS), len(x)]))
+    layout = PackedLayout([len(x)])
     return activate([shifted(x, layout, None)], layout, "gelu")
 
 

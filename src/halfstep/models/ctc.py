@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from halfstep.config.augment import MaskConfig
 from halfstep.config.ctc import CtcModelConfig
+from halfstep.config.wav2vec2 import WaveformConfig, span_of
 from halfstep.kernels.layout import AnyLayout, Layout, PackedLayout
 from halfstep.models.conformer import ConformerEncoder
 from halfstep.models.jasper import JasperEncoder
-from halfstep.config.wav2vec2 import WaveformConfig, span_of
 from halfstep.models.wav2vec2 import Wav2Vec2Encoder
 from halfstep.nn.features import MelFeatures, Waveform
 from halfstep.nn.masks import Masks, draw_masks
@@ -46,7 +46,11 @@ class CtcNetwork(nn.Module):
         return self.log_probs(self.features(wave), Layout())[0]
 
     def log_probs(
-        self, features: Tensor, layout: AnyLayout, dtype: torch.dtype | None = None, masks: Masks | None = None
+        self,
+        features: Tensor,
+        layout: AnyLayout,
+        dtype: torch.dtype | None = None,
+        masks: Masks | None = None,
     ) -> tuple[Tensor, AnyLayout]:
         """[frames, mels] -> [time, classes]. The layers compute in `dtype`, or else as `features` is."""
         dtype = dtype or features.dtype
@@ -61,7 +65,9 @@ class CtcNetwork(nn.Module):
         """For clips of these lengths: masks on their mel features, or on wav2vec 2.0's projected latents."""
         if isinstance(self.encoder, Wav2Vec2Encoder):
             return draw_masks(config, list(map(self.frames_for, samples)), self.encoder.width, rng, hide=True)
-        return draw_masks(config, list(map(self.features.frames_for, samples)), self.config.features.width, rng)
+        return draw_masks(
+            config, list(map(self.features.frames_for, samples)), self.config.features.width, rng
+        )
 
     def frames_for(self, samples: int) -> int:
         """How many frames of output a clip gives."""

@@ -24,7 +24,9 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
 class SelfAttention(Preparable):
     """Without its output projection."""
 
-    def __init__(self, width: int, heads: int, context: AttentionContext, rate: float, bias: bool, init: Init = "torch") -> None:
+    def __init__(
+        self, width: int, heads: int, context: AttentionContext, rate: float, bias: bool, init: Init = "torch"
+    ) -> None:
         super().__init__()
         self.heads, self.context, self.rate = heads, context, rate
         self.query, self.key, self.value = (Weighted((width, width), bias, init) for _ in range(3))

@@ -60,7 +60,9 @@ class ExtractorLayer(Preparable):
         centred = windows - (mean := windows.mean(0))
         variances = (weight[:, 0] @ (centred.T @ centred / len(windows)) * weight[:, 0]).sum(1)
         weight = weight * (self.norm.weight * (variances + self.norm.eps).rsqrt())[:, None, None]
-        return prepared(weight.float(), (self.norm.bias - weight[:, 0] @ mean).float(), clip.dtype, self.stride)
+        return prepared(
+            weight.float(), (self.norm.bias - weight[:, 0] @ mean).float(), clip.dtype, self.stride
+        )
 
     def with_prepared(self, x: Tensor, conv: Prepared) -> Tensor:
         return self._finish(conv(x)) if isinstance(self.norm, LayerNorm) else conv(x, with_gelu=True)
@@ -72,7 +74,9 @@ class Extractor(nn.Module):
         self.config, widths = config, [1, *(layer.channels for layer in config.layers)]
         self.width, (self.reach, self.stride) = widths[-1], span_of(config.layers)
         self.layers = module_list(
-            ExtractorLayer(widths[n], layer, config.bias, None if n and config.norm == "group" else config.norm)
+            ExtractorLayer(
+                widths[n], layer, config.bias, None if n and config.norm == "group" else config.norm
+            )
             for n, layer in enumerate(config.layers)
         )
         self.requires_grad_(config.gradient_scale > 0)

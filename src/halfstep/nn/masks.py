@@ -27,7 +27,9 @@ class Masks:
         return features
 
 
-def draw_masks(config: MaskConfig, lengths: Sequence[int], mels: int, rng: np.random.Generator, *, hide: bool = False) -> Masks:
+def draw_masks(
+    config: MaskConfig, lengths: Sequence[int], mels: int, rng: np.random.Generator, *, hide: bool = False
+) -> Masks:
     """With `hide`, time masks are for a learnt vector."""
 
     def spans(count: int, widest: float, size: int) -> list[slice]:
@@ -52,4 +54,7 @@ def draw_masks(config: MaskConfig, lengths: Sequence[int], mels: int, rng: np.ra
         for frequencies in spans(config.freq_masks, config.freq_width, mels):
             own_bands[:, frequencies] = True
     fills = [(rectangles, 0.0), (bands, config.value)]
-    return Masks([(torch.from_numpy(selection), value) for selection, value in fills if selection.any()], torch.from_numpy(hidden) if hidden.any() else None)
+    return Masks(
+        [(torch.from_numpy(selection), value) for selection, value in fills if selection.any()],
+        torch.from_numpy(hidden) if hidden.any() else None,
+    )

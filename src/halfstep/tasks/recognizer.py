@@ -95,7 +95,7 @@ class Recognizer:
         return self.network.features.packed([wave])[0].T.cpu()
 
     def log_probs(self, audio: Source) -> Tensor:
-        """[time, classes], with blank as the last class."""
+        """[time, classes], with blank at `vocabulary.blank`: last, unless the model came in another order."""
         reading, parts = Reading(self.vocabulary, self._hop, self.sample_rate), []
         windows = hear(Utterance(os.fspath(audio)), self.sample_rate, self._hop, None)
         for heard, output in self._outputs(windows, BATCH_SIZE):
@@ -104,7 +104,8 @@ class Recognizer:
             assert output
             reading.add(heard.sound, output[0])
             parts.append(output[1].cpu())
-        return torch.cat([part[kept] for part, kept in zip(parts, reading.kept, strict=True)])
+        joined = torch.cat([part[kept] for part, kept in zip(parts, reading.kept, strict=True)])
+        return joined[:, self.vocabulary.shown_order]
 
     def _transcripts(
         self, audio: Sources, batch_size: int | None, channel: int | None, *, is_printed: bool

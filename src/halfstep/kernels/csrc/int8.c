@@ -134,7 +134,7 @@ INLINE ivec widened(ivec sums, const bool has_dot) {
     return sums;
 }
 #else  // What vpdpbusd does, slowly. Only tests run it.
-INLINE ivec add_bytes(ivec sums, ivec inputs, ivec weights, const bool has_dot) {
+static __attribute__((noinline)) ivec add_bytes(ivec sums, ivec inputs, ivec weights, const bool has_dot) {
     (void)has_dot;
     for (int bit = 0; bit < 32; bit += 8) sums += (inputs >> bit & 255) * ((ivec)((uvec)weights << (24 - bit)) >> 24);
     return sums;
@@ -169,7 +169,7 @@ INLINE void multiply_int8_tile(const ProductJob *job, int64_t top, int64_t rows,
         ivec sums[ROWS][VECTORS];
         UNROLL for (int i = 0; i < ROWS; i++)
             UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] = ((const ivec *)panel)[v];
-        UNROLL for (int k = 0; k < WORDS; k++) {
+        _Pragma("GCC unroll 4") for (int k = 0; k < WORDS; k++) {
             ivec weights[VECTORS];
             UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = ((const ivec *)panel)[(k + 1) * VECTORS + v];
             UNROLL for (int i = 0; i < ROWS; i++) {

@@ -1,0 +1,74 @@
+"""Reading the files of a model that Hugging Face's transformers saved, without that library."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from halfstep.errors import UserError
+
+CONFIG = "config.json"
+SETTINGS = (
+    CONFIG,
+    "preprocessor_config.json",
+    "processor_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+)
+WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+"""The better first. Either may be cut into shards, which an index lists."""
+_AGAIN = "Copy or download the model's whole folder again."
+
+
+def model_type(folder: Path) -> str | None:
+    """None unless the folder is one of transformers'."""
+    with suppress(UserError):
+        return read_json(folder / CONFIG).get("model_type")
+    return None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        content = json.loads(path.read_bytes()) if path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read ({error}). {_AGAIN}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} is not a JSON object. {_AGAIN}")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that the weights should be in; none if there is no sign of any."""
+    for name in WEIGHTS:
+        if (folder / name).is_file():
+            return [folder / name]
+        if isinstance(shards := read_json(folder / f"{name}.index.json").get("weight_map"), dict):
+            return sorted({folder / Path(str(shard)).name for shard in shards.values()})
+    return []
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    if not (files := weight_files(folder)):
+        raise UserError(
+            f"{folder} has neither {' nor '.join(WEIGHTS)}. Save the model's PyTorch weights there."
+        )
+    return {name: weight for file in files for name, weight in _read_file(file).items()}
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise UserError(f"{path} is missing. {_AGAIN}")
+    with suppress(Exception):  # a damaged pickle can raise nearly anything
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        weights = torch.load(path, map_location="cpu", weights_only=True)
+        if all(isinstance(name, str) and isinstance(each, Tensor) for name, each in weights.items()):
+            return weights
+    raise UserError(f"{path} is damaged, is only a Git LFS pointer, or holds more than weights. {_AGAIN}")
