@@ -137,7 +137,7 @@ def test_mistakes_are_named_in_the_files_spelling(load, overrides, message):
 
 def test_all_refusals_come_at_once(load):
     switches = [
-        "model.train_ds.is_tarred",
+        "model.train_ds.is_concat",
         "model.preprocessor.use_torchaudio",
         "model.adapters",
         "exp_manager.create_early_stopping_callback",

@@ -5,8 +5,9 @@ import pytest
 import soundfile
 
 from halfstep.config.speech_data import SpeechSplit
-from halfstep.data.corpus import check_manifest, load_clip, open_split
+from halfstep.data.corpus import check_manifest, load_clip
 from halfstep.data.manifest import write_manifest
+from halfstep.data.splits import open_split
 from halfstep.errors import AudioError, UserError
 
 RATE = 16000

@@ -1,14 +1,16 @@
 """Translating the dataset sections."""
 
 import math
-from typing import Any
+import re
 
 from pydantic import NonNegativeInt
 
 from halfstep.compat.nemo_augment import translate_augmentation
 from halfstep.compat.nemo_batches import translate_batches
+from halfstep.compat.nemo_inputs import MANIFEST_KEYS, translate_inputs
+from halfstep.compat.nemo_inputs import manifest_list as manifest_list
 from halfstep.compat.nemo_translation import OFF, Block
-from halfstep.config.document import MISSING
+from halfstep.data.patterns import as_name, short_names
 
 # In NeMo 0.10 one section holds what the splits share, with `train` and `eval` inside it.
 _SECTIONS = {
@@ -17,12 +19,11 @@ _SECTIONS = {
     "test": "test_ds",
 }
 _REFUSED = {
-    "is_tarred": "tarred datasets",
     "is_concat": "sampling from several datasets by weight",
     "bucketing_weights reweight_temperature multi_config": "sampling from several datasets by weight",
     "batch_tokens use_multimodal_sampling": "batches measured in tokens",
     "prompt_format": "prompts",
-    "input_cfg cuts_path shar_path": "Lhotse's data formats",
+    "cuts_path shar_path": "Lhotse's data formats",
     "concatenate_samples truncate_duration cut_into_windows_duration pad_min_duration": (
         "joining, cutting or padding clips"
     ),
@@ -60,19 +61,11 @@ _IGNORED = {
     "int_values": "samples are always scaled to the range -1 to 1",
     "trim": "NeMo does not read it either; its key is trim_silence",
     "return_sample_id load_audio lang_field": "training does not need it",
-    "name val_dl_idx test_dl_idx": "a split's manifests are scored as one set",
+    "name": "each set's metrics are named after its manifest",
+    "val_dl_idx test_dl_idx": "the plain metrics cover all the sets, and each set also has its own",
     "seed shard_seed": "random draws follow the run's seed",
 }
 _LIMITS = {"min_duration": "min_duration", "max_duration": "max_duration", "max_utts": "max_clips"}
-
-
-def manifest_list(value: Any) -> list[str]:
-    """Manifests come as one path, as paths joined by commas, or as lists of these to any depth."""
-    if isinstance(value, list):
-        return [path for item in value for path in manifest_list(item)]
-    if value in (None, MISSING):
-        return []
-    return [path.strip() for path in value.split(",") if path.strip()] if isinstance(value, str) else [value]
 
 
 def translate_data(model: Block) -> dict[str, Block]:
@@ -90,12 +83,40 @@ def translate_data(model: Block) -> dict[str, Block]:
     return splits
 
 
+def monitor_for(monitor: str, val_block: Block) -> str:
+    """Our name for a metric of NeMo's. With a list of sets, NeMo's plain `val_wer` is that of one of them.
+
+    A name that is not NeMo's comes back as it is.
+    """
+    translation = val_block.translation
+    manifests = translation.setting("data.val.manifests", [])
+    metric = re.fullmatch(r"(.*)val_(wer|cer|loss)", monitor)
+    if not metric or not all(isinstance(manifest, str) for manifest in manifests):
+        return monitor
+    ours = [f"val_{name}_{metric[2]}" for name in short_names(manifests)]
+    if monitor in ours and len(ours) > 1:
+        return monitor
+    if prefix := as_name(metric[1]):
+        given = val_block.peek("name")
+        for names in (given if isinstance(given, list) else [given], short_names(manifests)):
+            if prefix in (theirs := [as_name(str(name)) for name in names[: len(ours)]]):
+                return ours[theirs.index(prefix)] if len(ours) > 1 else f"val_{metric[2]}"
+        return monitor
+    written = val_block.peek(MANIFEST_KEYS)
+    if not isinstance(written, list) or len(ours) < 2 or manifest_list(written) != manifests:
+        return monitor
+    if (index := val_block.get("val_dl_idx", int, 0)) >= len(written):
+        val_block.refuse("val_dl_idx", f"there are {len(written)} sets, so it must be below that.")
+    if not 0 <= index < len(written) or len(manifest_list(written[index])) != 1:
+        return monitor
+    return ours[len(manifest_list(written[:index]))]
+
+
 def _translate_split(block: Block, section: str) -> None:
     translation = block.translation
     translation.spellings[section] = block.key
     block.class_name()
-    manifests = manifest_list(block.take("manifest_filepath ds_item"))
-    block.put(f"{section}.manifests", manifests, "manifest_filepath ds_item")
+    manifests = translate_inputs(block, section)
     block.copy(section, {"trim_silence": "trim_silence"})
     for theirs, ours in _LIMITS.items():
         limit = block.take(theirs)
@@ -108,9 +129,6 @@ def _translate_split(block: Block, section: str) -> None:
     block.refuse_if_on(_REFUSED)
     block.refuse_if_on(_REFUSED_UNLESS_NEGATIVE, off=(None, -1, math.inf))
     block.refuse_if_on({"text_field": "transcripts in another field than `text`"}, off=(None, "text"))
-    if block.peek("use_lhotse") not in OFF:  # Lhotse reads the archives without being told is_tarred
-        block.refuse_if_on({"tarred_audio_filepaths": "tarred datasets"})
-    block.ignore("tarred_audio_filepaths", "is_tarred is off")
     block.ignore_all(_IGNORED)
     translate_batches(block, section, buckets=len(manifests))
     if section == "data.train" and block.peek("normalize_transcripts") not in OFF:

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from halfstep.config.section import Probability, Section
 from halfstep.messages import counted
@@ -10,6 +18,8 @@ from halfstep.messages import counted
 
 class SpeechSplit(Section):
     manifests: list[str] = Field(default_factory=list)
+    tars: list[str] = Field(default_factory=list)
+    """The archives that hold the manifests' audio, unless they lie beside a tarred manifest."""
     batch_size: PositiveInt | None = 32
     """Utterances in a micro-batch. With `batch_seconds` it is their most, and has no default."""
     batch_seconds: PositiveFloat | None = None
@@ -26,6 +36,11 @@ class SpeechSplit(Section):
     """The channel to use; all are averaged if absent."""
     limit_batches: NonNegativeInt | Probability | None = None
     """Batches for each device in an epoch if a whole number, else the share of the epoch."""
+
+    @field_validator("tars", mode="before")
+    @classmethod
+    def _as_list(cls, tars: object) -> object:
+        return [] if tars is None else [tars] if isinstance(tars, str) else tars
 
     @model_validator(mode="before")
     @classmethod

@@ -6,13 +6,14 @@ import re
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
 from halfstep.data import mp3
+from halfstep.data.tars import MemberFile, open_member
 from halfstep.errors import AudioError
 
 Samples = NDArray[np.float32]
@@ -42,7 +43,7 @@ class _UnsupportedError(Exception):
 
 def decode(path: str, offset: float, duration: float | None) -> Decoded:
     try:
-        with Path(path).open("rb") as opened:
+        with _open(path) as opened:
             # Decoders cannot go back in a pipe, and soundfile takes any file named .raw to have no header.
             is_plain = opened.seekable() and not path.lower().endswith(".raw")
             file: BinaryIO = opened if is_plain else io.BytesIO(opened.read())
@@ -64,12 +65,27 @@ def decode(path: str, offset: float, duration: float | None) -> Decoded:
         raise AudioError(f"{path} is damaged, or too long to fit in memory. Restore or split it.") from None
 
 
+def _open(path: str) -> BinaryIO:
+    try:
+        return Path(path).open("rb")
+    except (NotADirectoryError, FileNotFoundError):
+        if (member := open_member(path)) is None:
+            raise
+        return cast(BinaryIO, member)
+
+
+def _reopened(path: str, file: object) -> io.BytesIO | MemberFile | bytes:
+    """For libsndfile, which needs a position in the file that nothing else moves."""
+    if isinstance(file, io.BytesIO):
+        return io.BytesIO(file.getvalue())
+    return file.another() if isinstance(file, MemberFile) else os.fsencode(path)
+
+
 def _decode_with_libsndfile(
     path: str, file: BinaryIO, head: bytes, offset: float, duration: float | None
 ) -> Decoded:
-    source = io.BytesIO(file.getvalue()) if isinstance(file, io.BytesIO) else os.fsencode(path)
     try:
-        sound = soundfile.SoundFile(source)
+        sound = soundfile.SoundFile(_reopened(path, file))
     except soundfile.LibsndfileError:
         raise _UnsupportedError(_kind_of(head)) from None
     with sound:

@@ -6,14 +6,16 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from halfstep.data.paths import PathResolver
+from halfstep.data.patterns import expand
+from halfstep.data.shards import Shards
 from halfstep.errors import UserError
-from halfstep.messages import counted, listed
+from halfstep.messages import counted, listed, note
 
 MAX_LINE_CHARACTERS = 4_000_000
 AUDIO_KEYS = ("audio_filepath", "audio_filename", "audio_file")
@@ -23,6 +25,7 @@ EXPECTED_FORM = (
 )
 _MAX_SECONDS = 1e15
 _HEAD_BYTES = 4096
+_MOST_MANIFESTS_SHOWN = 20
 _PADDING = " \t\r\n\ufeff\u00a0\x1a"  # Joining files leaves byte-order marks and end-of-file marks inside.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NEVER_IN_PATHS = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
@@ -58,24 +61,90 @@ class _LineError(Exception):
         self.cause, self.detail = cause, detail
 
 
+class Line(NamedTuple):
+    """A checked line, whose file has not been sought yet."""
+
+    resolver: PathResolver
+    entry: int
+    """Which of the names or patterns led to its manifest."""
+    tar: str | None
+    number: int
+    record: dict[str, Any]
+    audio: str
+    offset: float
+    duration: float | None
+    text: str | None
+
+    def utterance(self) -> Utterance:
+        path = f"{self.tar}/{self.audio.lstrip('/')}" if self.tar else self.resolver.resolve(self.audio)
+        manifest = self.resolver.manifest
+        return Utterance(path, self.offset, self.duration, self.text, manifest, self.number, self.record)
+
+
+def iter_lines(
+    paths: Sequence[str | Path], *, need_text: bool, tars: Sequence[str] = (), heed_skips: bool
+) -> Iterator[Line]:
+    """Yield the good lines of these manifests or patterns, then raise one error for all the bad ones."""
+    shards, faults, skipped = Shards(tars, len(paths)), [], 0
+    for entry, path in enumerate(paths):
+        manifests = expand(os.fspath(path))
+        if len(manifests) > 1 and (missing := [name for name in manifests if not Path(name).exists()]):
+            count = f"{len(missing):,} of the {len(manifests):,} manifests"
+            faults.append(f"{count} of {path} do not exist. Check the pattern:{listed(missing, 5)}")
+            continue
+        for manifest in manifests:
+            try:
+                skipped += yield from _lines_of(manifest, entry, shards, need_text, heed_skips)
+            except UserError as error:
+                faults.append(str(error))
+    if faults:
+        unshown = len(faults) - _MOST_MANIFESTS_SHOWN
+        more = [f"... and {counted(unshown, 'more manifest')} with faults"] * (unshown > 0)
+        raise UserError("\n".join([*dict.fromkeys(faults[:_MOST_MANIFESTS_SHOWN]), *more]))
+    if skipped:
+        note(f'leaving out {counted(skipped, "line")} marked "_skipme" in {", ".join(map(str, paths))}')
+
+
 def iter_manifest(path: str | Path, *, need_text: bool) -> Iterator[Utterance]:
-    """Yield the good lines as they are read, then raise one error for all the bad ones."""
-    manifest = os.path.expanduser(path)  # noqa: PTH111 (pathlib raises for a name such as ~old.json)
+    """Lines marked `_skipme` are not scored or trained on, but are transcribed like any other."""
+    return (line.utterance() for line in iter_lines([path], need_text=need_text, heed_skips=need_text))
+
+
+def read_manifests(
+    paths: Iterable[str | Path], *, need_text: bool, keep_fields: bool = True, tars: Sequence[str] = ()
+) -> list[Utterance]:
+    """All lines of all the manifests, in order, but for those marked `_skipme`.
+
+    `tars` name the archives that hold the audio, unless those lie beside their manifest.
+    """
+    lines = iter_lines(list(paths), need_text=need_text, tars=tars, heed_skips=True)
+    return [(line if keep_fields else line._replace(record={})).utterance() for line in lines]
+
+
+def _lines_of(
+    manifest: str, entry: int, shards: Shards, need_text: bool, heed_skips: bool
+) -> Generator[Line, None, int]:
+    """Returns the number of lines that were skipped."""
     resolver = PathResolver(manifest)
     bad_lines: dict[str, list[int]] = {}
     details: dict[str, str] = {}
+    skipped, is_first, find_tar, tar = 0, True, None, None
     for number, line in _numbered_lines(manifest):
         try:
             record = _parse_record(line)
-            yield Utterance(
-                path=resolver.resolve(_audio_path(record)),
-                offset=_seconds(record, "offset") or 0.0,
-                duration=_seconds(record, "duration") or None,  # To NeMo too, 0 is the whole recording.
-                text=_text(record, resolver, need_text),
-                manifest=manifest,
-                line=number,
-                fields=record,
-            )
+            if heed_skips and record.get("_skipme"):
+                skipped += 1
+                continue
+            audio = _audio_path(record)
+            if is_first:
+                is_first, find_tar = False, shards.finder(resolver, entry, record, audio)
+            if find_tar and (tar := find_tar(record, audio)) is None:
+                cause = "its recording is in none of the tars; name every shard, or remove the line"
+                raise _LineError(cause, f'{_shown(audio)} with "shard_id": {_shown(record.get("shard_id"))}')
+            offset = _seconds(record, "offset") or 0.0
+            duration = _seconds(record, "duration") or None  # To NeMo too, 0 is the whole recording.
+            text = _text(record, resolver, need_text)
+            yield Line(resolver, entry, tar, number, record, audio, offset, duration, text)
         except _LineError as error:
             bad_lines.setdefault(error.cause, []).append(number)
             details.setdefault(error.cause, error.detail)
@@ -83,23 +152,7 @@ def iter_manifest(path: str | Path, *, need_text: bool) -> Iterator[Utterance]:
         faults = [_describe(cause, numbers, details[cause]) for cause, numbers in bad_lines.items()]
         count = counted(sum(map(len, bad_lines.values())), "line")
         raise UserError(f"{manifest} has {count} that cannot be used:{listed(faults)}\n{EXPECTED_FORM}")
-
-
-def read_manifests(
-    paths: Iterable[str | Path], *, need_text: bool, keep_fields: bool = True
-) -> list[Utterance]:
-    """All lines of all the manifests, in order. One error covers the faults of them all."""
-    utterances: list[Utterance] = []
-    faults = []
-    for path in paths:
-        try:
-            for utterance in iter_manifest(path, need_text=need_text):
-                utterances.append(utterance if keep_fields else replace(utterance, fields={}))
-        except UserError as error:
-            faults.append(str(error))
-    if faults:
-        raise UserError("\n".join(faults))
-    return utterances
+    return skipped
 
 
 def write_manifest(path: str | Path, records: Iterable[Mapping[str, Any]]) -> None:
@@ -110,12 +163,12 @@ def write_manifest(path: str | Path, records: Iterable[Mapping[str, Any]]) -> No
 def looks_like_manifest(path: str | Path) -> bool:
     """Whether the file is meant as a manifest. It may be a faulty one: reading it then says what is wrong."""
     try:
-        path = Path(path).expanduser()
+        path = Path(expand(os.fspath(path))[0])
         if not path.is_file():
             return False
         with path.open("rb") as file:
             head = file.read(_HEAD_BYTES)
-    except (OSError, RuntimeError):
+    except (OSError, UserError):
         return False
     # Without their zero bytes, the keys read the same in every encoding.
     text = head.replace(b"\0", b"").decode("ascii", "ignore").lstrip()
@@ -215,7 +268,7 @@ def _audio_path(record: dict[str, Any]) -> str:
             continue
         if not isinstance(path, str) or not path.strip() or _NEVER_IN_PATHS.search(path):
             raise _LineError(f'"{key}" must be the path of one file', _shown(path))
-        if re.match(r"\w{2,}://", path):
+        if "://" in path and re.match(r"\w{2,}://", path):
             raise _LineError(f'"{key}" is a URL; download the file and give its path', _shown(path))
         return path
     raise _LineError('no "audio_filepath"', f"it has {_shown(list(record))}")

@@ -16,7 +16,7 @@ class PathResolver:
     """Looks beside the manifest, then in the working directory, then for a folder that has been moved."""
 
     def __init__(self, manifest: str) -> None:
-        self._manifest = manifest
+        self.manifest = manifest
         self._folder = str(Path(manifest).absolute().parent)
         self._roots = (self._folder, os.getcwd(), os.path.dirname(os.path.realpath(manifest)))
         self._old_folders: dict[str, str] = {}
@@ -48,7 +48,7 @@ class PathResolver:
                     continue
                 if not self._old_folders:
                     note(
-                        f"{self._manifest} names files that have moved, such as {path}; "
+                        f"{self.manifest} names files that have moved, such as {path}; "
                         f"using those near the manifest, such as {candidate}"
                     )
                 # Two folders cannot both have moved here: the second file only shares a name.

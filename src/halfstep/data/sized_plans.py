@@ -20,7 +20,8 @@ class Budget:
 
     def fill(self, candidates: Integers, most_examples: int) -> Integers:
         """The first candidate, and each further one that still fits."""
-        taken, left = [], self.most
+        taken: list[int] = []
+        left = self.most
         while len(candidates) and len(taken) < most_examples:
             taken.append(candidates[0])
             left -= self.costs[candidates[0]]

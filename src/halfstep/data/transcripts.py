@@ -1,18 +1,38 @@
 """Checks that a model can learn a split's transcripts: that it has their characters, and frames for them."""
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from halfstep.data.corpus import Clip
+from halfstep.data.clips import Clip, Clips, spread
 from halfstep.data.vocabulary import CharacterVocabulary, Vocabulary
 from halfstep.errors import UserError
 from halfstep.messages import counted, listed, note, warn
 
 _MOST_CHARACTERS_SHOWN = 40
 _MANY_CLIPS = 0.05
+_ALIGNED_CLIPS = 2_000
+_SAMPLED_CLIPS, _SAMPLED_CHARACTERS = 20_000, 1_500_000
 _TEXT_REMEDY = "Rewrite the text (numbers as words), extend the vocabulary, or give none to have one learnt."
+
+
+def text_sample(clips: Clips) -> Clips:
+    """All clips of a small split. Of a large one a sample, in which each of its characters occurs."""
+    if clips.were_opened or not clips:
+        return clips
+    chosen, characters, seen = [], 1, {"\n"}
+    for start, texts in clips.text_blocks():
+        block = unicodedata.normalize("NFC", "\n".join(texts))
+        characters += len(block)
+        if re.search(f"[^{re.escape(''.join(sorted(seen)))}]", block):
+            for index, text in enumerate(texts, start):
+                if not seen.issuperset(composed := unicodedata.normalize("NFC", text)):
+                    seen.update(composed)
+                    chosen.append(index)
+    count = min(_SAMPLED_CLIPS, -(-len(clips) * _SAMPLED_CHARACTERS // characters))
+    return clips.take(sorted({*chosen, *spread(len(clips), count).tolist()}))
 
 
 def check_text(
@@ -31,7 +51,7 @@ def check_text(
         if lost := vocabulary.unknown(text):
             unknown += lost
             affected.append(clip)
-    if name == "train" and clips and not characters:
+    if name.endswith("train") and clips and not characters:
         raise UserError(
             f'every "text" of the {name} data is empty (first at {clips[0].utterance.where}). '
             "Add the transcripts."
@@ -57,36 +77,45 @@ def frames_needed(tokens: Sequence[int]) -> int:
     return max(1, len(tokens) + sum(a == b for a, b in pairwise(tokens)))
 
 
-def keep_alignable(
-    clips: Sequence[Clip], vocabulary: Vocabulary, frames_for: Callable[[int], int]
-) -> list[Clip]:
-    """Leave out the clips whose CTC loss would be infinite. `frames_for` maps samples to output frames."""
-    has_characters = isinstance(vocabulary, CharacterVocabulary)
+def alignment_fault(
+    clip: Clip, tokens: Sequence[int], vocabulary: Vocabulary, frames_for: Callable[[int], int]
+) -> str | None:
+    """Why its CTC loss would be infinite. `frames_for` maps samples to output frames."""
+    frames, needed = frames_for(clip.samples), frames_needed(tokens)
+    if frames >= needed:
+        return None
+    unit = "character" if isinstance(vocabulary, CharacterVocabulary) else "token"
+    return (
+        f"{clip.utterance.where} is {round(clip.seconds, 2):g} s long, too short for its "
+        f"{len(tokens)}-{unit} transcript (the model emits {counted(frames, 'frame')} and needs {needed:,})"
+    )
+
+
+def keep_alignable(clips: Clips, vocabulary: Vocabulary, frames_for: Callable[[int], int]) -> Clips:
+    """Leave out the clips that CTC cannot align. Those of a large split are left out as they are loaded."""
+    tried = clips if clips.were_opened else clips.take(spread(len(clips), _ALIGNED_CLIPS))
+    tried = tried.take(tried.lengths.nonzero()[0])
     kept, faults = [], []
-    for clip in clips:
+    for index, clip in enumerate(tried):
         tokens = vocabulary.encode(clip.utterance.text or "")
-        frames, needed = frames_for(clip.samples), frames_needed(tokens)
-        if frames >= needed:
-            kept.append(clip)
-            continue
-        faults.append(
-            f"{clip.utterance.where} is {round(clip.seconds, 2):g} s long, too short for its "
-            f"{len(tokens)}-{'character' if has_characters else 'token'} transcript "
-            f"(the model emits {counted(frames, 'frame')} and needs {needed:,})"
-        )
+        if fault := alignment_fault(clip, tokens, vocabulary, frames_for):
+            faults.append(fault)
+        else:
+            kept.append(index)
     if not faults:
-        return kept
+        return clips
+    has_characters = isinstance(vocabulary, CharacterVocabulary)
     remedy = "Check that the text belongs to each clip."
-    if len(faults) > max(1, _MANY_CLIPS * len(clips)) or not kept:
+    if len(faults) > max(1, _MANY_CLIPS * len(tried)) or not kept:
         units = (
             "subwords (a SentencePiece vocabulary)" if has_characters else "a larger vocabulary of subwords"
         )
         remedy += f" If it does, use {units} or a model with less subsampling (smaller strides)."
     if not kept:
         raise UserError(f"no clip is long enough for its transcript:{listed(faults)}\n{remedy}")
-    count = f"{len(faults):,} of {counted(len(clips), 'clip')}"
+    count = f"{len(faults):,} of {counted(len(tried), 'clip' if clips.were_opened else 'sampled clip')}"
     warn(f"leaving out {count} that CTC cannot align:{listed(faults)}\n{remedy}")
-    return kept
+    return tried.take(kept) if clips.were_opened else clips
 
 
 def _tally(counts: Counter[str]) -> str:

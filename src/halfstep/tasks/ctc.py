@@ -1,10 +1,7 @@
-"""Training a CTC recogniser: its data, its loss and its validation."""
+"""Training a CTC recogniser: its loss and its validation."""
 
 import dataclasses
-import hashlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,34 +9,23 @@ import torch
 from torch import Tensor
 
 from halfstep.config.ctc import CtcConfig
-from halfstep.config.speech_data import SpeechSplit
 from halfstep.data.augment import WaveAugmenter
-from halfstep.data.corpus import Clip, load_clip
-from halfstep.data.plan import Draw
 from halfstep.data.scoring import ErrorCounts
 from halfstep.data.transcripts import frames_needed
-from halfstep.errors import AudioError
 from halfstep.kernels.ctc import ctc_losses
 from halfstep.kernels.layout import PackedLayout
 from halfstep.models.ctc import CtcNetwork
-from halfstep.nn.masks import Masks, draw_masks
 from halfstep.phases import phase
+from halfstep.tasks.ctc_batches import CtcLoader, SpeechBatch, loss_count
 from halfstep.tasks.decoding import best_paths
 from halfstep.tasks.recognizer import save_recognizer
 from halfstep.tasks.speech_data import SpeechCorpus
-from halfstep.tasks.speech_feed import plan_batches
-from halfstep.tasks.task import Feed, Metrics, MicroBatch, Score
+from halfstep.tasks.speech_feed import ClipSource, set_names
+from halfstep.tasks.task import Example, Feed, Metrics, Score
 
 BLANK_VALIDATIONS = 5
 """After this many validations in a row with next to no output, the user is warned."""
-
-
-@dataclass(frozen=True)
-class SpeechBatch(MicroBatch):
-    waves: list[Tensor]
-    tokens: list[list[int]]
-    texts: list[str]
-    masks: Masks
+_METRICS_OF_A_SET = ("wer", "cer", "loss")
 
 
 class CtcTask:
@@ -48,60 +34,20 @@ class CtcTask:
 
     def __init__(self, config: CtcConfig, model: CtcNetwork, corpus: SpeechCorpus) -> None:
         self.config, self.model, self.vocabulary = config, model, corpus.vocabulary
-        self._augmenter = WaveAugmenter(config.augment, config.model.features.sample_rate)
-        data = config.data
-        self.train = self._feed(corpus.train, data.train, augment=True)
-        self.val = self._feed(corpus.val, data.val) if corpus.val else None
-        self.test = self._feed(corpus.test, data.test) if corpus.test else None
+        augmenter = WaveAugmenter(config.augment, config.model.features.sample_rate)
+        self.train = self._feed(ClipSource(corpus.train, config.data.train, config), augmenter)
+        val = ClipSource(corpus.val, config.data.val, config) if corpus.val else None
+        self.val = self._feed(val) if val else None
+        self.test = self._feed(ClipSource(corpus.test, config.data.test, config)) if corpus.test else None
+        self.metric_names = _metric_names(val.sets.values() if val else [])
 
-    def _feed(self, clips: Sequence[Clip], split: SpeechSplit, augment: bool = False) -> Feed[SpeechBatch]:
-        lengths = np.array([clip.samples for clip in clips])
-        plan = plan_batches(lengths, split, self.config, self.config.model.features.sample_rate)
-        content = "\n".join(f"{clip.samples} {clip.utterance.text}" for clip in clips)
-        return Feed(
-            plan,
-            partial(self._load, clips, split, augment),
-            hashlib.sha256(content.encode()).hexdigest(),
-            plan.largest(lengths) if augment else None,
-        )
+    @staticmethod
+    def metric_names_for(config: CtcConfig) -> tuple[str, ...]:
+        """What `metric_names` will be, without opening the data."""
+        return _metric_names(set_names(config.data.val))
 
-    def _load(self, clips: Sequence[Clip], split: SpeechSplit, augment: bool, draw: Draw) -> SpeechBatch:
-        rng, features = np.random.default_rng(draw.seed), self.config.model.features
-        waves, transcripts, utterances, faults = [], [], [], []
-        for index in draw.indices:
-            utterance = clips[index].utterance
-            try:
-                wave = load_clip(utterance, split, features.sample_rate)
-            except AudioError as error:
-                faults.append(str(error))
-                continue
-            tokens = self.vocabulary.encode(utterance.text or "")
-            if augment:
-                changed = self._augmenter.apply(wave, rng)
-                wave = changed if self.model.frames_for(len(changed)) >= frames_needed(tokens) else wave
-            waves.append(torch.from_numpy(wave))
-            transcripts.append(tokens)
-            utterances.append(utterance)
-        lengths = [self.model.features.frames_for(len(wave)) for wave in waves]
-        masks = Masks([])
-        if augment and waves:
-            masks = draw_masks(self.config.augment.masks, lengths, features.width, rng)
-        return SpeechBatch(
-            seed=draw.seed,
-            count=self._count(transcripts),
-            size=sum(map(len, waves)) / features.sample_rate,
-            sources=[utterance.where for utterance in utterances],
-            faults=faults,
-            waves=waves,
-            tokens=transcripts,
-            texts=[utterance.text or "" for utterance in utterances],
-            masks=masks,
-        )
-
-    def _count(self, transcripts: Sequence[Sequence[int]]) -> int:
-        """What a loss summed over these transcripts is divided by."""
-        counts = {"token": max(sum(map(len, transcripts)), 1), "batch": 1}
-        return counts.get(self.config.model.loss_per, len(transcripts)) if transcripts else 0
+    def _feed(self, source: ClipSource, augmenter: WaveAugmenter | None = None) -> Feed[SpeechBatch]:
+        return source.feed(CtcLoader(self.config, self.model, self.vocabulary, source, augmenter))
 
     def _forward(self, batch: SpeechBatch, dtype: torch.dtype) -> tuple[Tensor, PackedLayout, Tensor]:
         with phase("features"):
@@ -125,28 +71,36 @@ class CtcTask:
     def score(self, batch: SpeechBatch) -> Score:
         # In the weights' own type, so that the result equals that of evaluating the checkpoint.
         log_probs, layout, losses = self._forward(batch, self.model.head.weight.dtype)
-        counts = ErrorCounts()
-        for text, path in zip(batch.texts, best_paths(log_probs, layout), strict=True):
-            counts.add(text, self.vocabulary.decode(path.tokens), clean_up=self.config.data.clean_up_scoring)
-        # A clip that is too short for its transcript has no loss, but its errors count.
-        fits = [
-            frames >= frames_needed(tokens)
-            for frames, tokens in zip(layout.lengths, batch.tokens, strict=True)
-        ]
-        count = self._count([tokens for tokens, fit in zip(batch.tokens, fits, strict=True) if fit])
-        loss = losses.cpu()[torch.tensor(fits)].sum().item()
-        return Score({"loss": loss, "count": count, **dataclasses.asdict(counts)})
+        counts, examples = [ErrorCounts() for _ in batch.waves], []
+        for each, errors, path in zip(batch.utterances, counts, best_paths(log_probs, layout), strict=True):
+            text, output = each.text or "", self.vocabulary.decode(path.tokens)
+            errors.add(text, output, clean_up=self.config.data.clean_up_scoring)
+            if errors.word_errors:
+                examples.append(
+                    Example(
+                        each.where, text, output, errors.word_errors, each.path, each.offset, each.duration
+                    )
+                )
+        sums: Metrics = {}
+        losses = losses.cpu()
+        for name in dict.fromkeys([None, *batch.sets]):
+            members = [index for index, own in enumerate(batch.sets) if name in (None, own)]
+            # A clip that is too short for its transcript has no loss, but its errors count.
+            fit = [index for index in members if layout.lengths[index] >= frames_needed(batch.tokens[index])]
+            own_sums = {
+                "loss": losses[fit].sum().item(),
+                "count": loss_count([batch.tokens[index] for index in fit], self.config.model.loss_per),
+                **dataclasses.asdict(sum((counts[index] for index in members), ErrorCounts())),
+            }
+            sums |= {f"{name}/{key}" if name else key: value for key, value in own_sums.items()}
+        return Score(sums, examples)
 
     def summarize(self, sums: Mapping[str, float]) -> Metrics:
-        counts = ErrorCounts(
-            **{field.name: int(sums[field.name]) for field in dataclasses.fields(ErrorCounts)}
-        )
-        return {
-            "loss": sums["loss"] / max(sums["count"], 1),
-            "wer": counts.wer,
-            "cer": counts.cer,
-            "empty_share": counts.empty_transcripts / max(counts.utterances, 1),
-        }
+        metrics = _summary(sums)
+        for name in sorted(key.removesuffix("/loss") for key in sums if key.endswith("/loss")):
+            own = _summary(sums, f"{name}/")
+            metrics |= {f"{name}_{metric}": own[metric] for metric in _METRICS_OF_A_SET}
+        return metrics
 
     def review(self, validations: Sequence[Metrics]) -> str | None:
         recent = validations[-BLANK_VALIDATIONS:]
@@ -161,3 +115,19 @@ class CtcTask:
 
     def save(self, folder: Path) -> None:
         save_recognizer(folder, self.model, self.vocabulary)
+
+
+def _metric_names(sets: Iterable[str]) -> tuple[str, ...]:
+    return (*CtcTask.metric_names, *(f"{name}_{metric}" for name in sets for metric in _METRICS_OF_A_SET))
+
+
+def _summary(sums: Mapping[str, float], prefix: str = "") -> Metrics:
+    counts = ErrorCounts(
+        *(int(sums.get(prefix + field.name, 0)) for field in dataclasses.fields(ErrorCounts))
+    )
+    return {
+        "loss": sums.get(f"{prefix}loss", 0) / max(sums.get(f"{prefix}count", 0), 1),
+        "wer": counts.wer,
+        "cer": counts.cer,
+        "empty_share": counts.empty_transcripts / max(counts.utterances, 1),
+    }

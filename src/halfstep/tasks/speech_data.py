@@ -1,12 +1,15 @@
 """From a CTC config to checked clips, a vocabulary and a model that fit one another."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from halfstep.config.ctc import CtcConfig
-from halfstep.config.speech_data import SpeechSplit
-from halfstep.data.corpus import Clip, open_split
+from halfstep.config.speech_data import SpeechData
+from halfstep.config.training import TrainingConfig
+from halfstep.data.clips import Clips
 from halfstep.data.hold_out import hold_out
-from halfstep.data.transcripts import check_text, keep_alignable
+from halfstep.data.splits import open_split
+from halfstep.data.transcripts import check_text, keep_alignable, text_sample
 from halfstep.data.vocabulary import Vocabulary, build_vocabulary
 from halfstep.errors import UserError
 from halfstep.messages import note
@@ -22,14 +25,15 @@ _FINE_TUNING_REMEDY = (
 @dataclass(frozen=True)
 class SpeechCorpus:
     vocabulary: Vocabulary
-    train: list[Clip]
-    val: list[Clip]
-    test: list[Clip]
+    train: Clips
+    val: Clips | None
+    test: Clips | None
 
 
-def open_corpus(config: CtcConfig, vocabulary: Vocabulary | None = None) -> tuple[CtcNetwork, SpeechCorpus]:
-    """Also gives the model, without weights yet, since only it can tell which clips can be aligned."""
-    data = config.data
+def open_splits(
+    config: TrainingConfig, data: SpeechData, rate: int, *, need_text: bool
+) -> tuple[Clips, Clips | None, Clips | None]:
+    """The training, validation and test clips that the manifests name. Nothing is held out yet."""
     if not data.train.manifests:
         raise UserError(
             "there is no training data. Give --train MANIFEST, or set "
@@ -39,30 +43,42 @@ def open_corpus(config: CtcConfig, vocabulary: Vocabulary | None = None) -> tupl
         raise UserError(
             f"{config.spelling('data.train.limit_batches')} is 0, which leaves nothing to train on."
         )
-
-    def clips(split: SpeechSplit, name: str) -> list[Clip]:
-        if not split.manifests or split.limit_batches == 0:
-            return []
-        rate = config.model.features.sample_rate
-        return open_split(split, rate, name=name, spelling=config.spelling, workers=data.workers)
-
-    train, val, test = clips(data.train, "train"), clips(data.val, "val"), clips(data.test, "test")
-    vocabulary = vocabulary or build_vocabulary(
-        config.vocabulary, (clip.utterance.text or "" for clip in train)
+    opened = partial(
+        open_split, sample_rate=rate, spelling=config.spelling, workers=data.workers, need_text=need_text
     )
+    train = opened(data.train, name="train")
+    val, test = (
+        opened(split, name=name) if split.manifests and split.limit_batches != 0 else None
+        for name, split in {"val": data.val, "test": data.test}.items()
+    )
+    return train, val, test
+
+
+def with_validation(train: Clips, val: Clips | None, data: SpeechData) -> tuple[Clips, Clips | None]:
+    """Hold training clips out if the config asks for that."""
+    if not data.val.manifests and data.val.limit_batches != 0:
+        train, val = hold_out(train, data.hold_out)
+    return train, val or None
+
+
+def open_corpus(config: CtcConfig, vocabulary: Vocabulary | None = None) -> tuple[CtcNetwork, SpeechCorpus]:
+    """Also gives the model, without weights yet, since only it can tell which clips can be aligned."""
+    train, val, test = open_splits(config, config.data, config.model.features.sample_rate, need_text=True)
+    splits = {"train": train, "val": val, "test": test}
+    samples = {name: text_sample(clips) for name, clips in splits.items() if clips}
+    texts = (text for _, block in samples["train"].text_blocks() for text in block)
+    vocabulary = vocabulary or build_vocabulary(config.vocabulary, texts)
     remedy = {"remedy": _FINE_TUNING_REMEDY} if config.init and not config.vocabulary.learn else {}
     if not remedy and not config.vocabulary.is_given:
         remedy = {"remedy": "The vocabulary is learnt from the training text, so add examples of them there."}
-    for name, split in {"train": train, "val": val, "test": test}.items():
-        check_text(split, vocabulary, name=name, **remedy)
-    if not data.val.manifests and data.val.limit_batches != 0:
-        train, val = hold_out(train, data.hold_out)
+    for name, sample in samples.items():
+        check_text(sample, vocabulary, name=name if sample.were_opened else f"sampled {name}", **remedy)
+    train, val = with_validation(train, val, config.data)
     if not val:
         note("there is no validation data, so no error rate is measured while training. Give --val MANIFEST.")
 
     network = CtcNetwork(config.model, len(vocabulary.symbols))
-    train = keep_alignable(train, vocabulary, network.frames_for)
-    return network, SpeechCorpus(vocabulary, train, val, test)
+    return network, SpeechCorpus(vocabulary, keep_alignable(train, vocabulary, network.frames_for), val, test)
 
 
 def network_without_data(config: CtcConfig, vocabulary: Vocabulary | None = None) -> CtcNetwork:

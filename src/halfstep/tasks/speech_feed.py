@@ -1,19 +1,75 @@
 """From a split's clips to planned and loaded micro-batches of waves, for any task on speech."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from halfstep.config.speech_data import SpeechSplit, TrainSplit
 from halfstep.config.training import TrainingConfig
-from halfstep.data.plan import BatchPlan, Integers
+from halfstep.data.clips import Clips
+from halfstep.data.corpus import load_clip
+from halfstep.data.decoders import Samples
+from halfstep.data.manifest import Utterance
+from halfstep.data.patterns import short_names
+from halfstep.data.plan import BatchPlan, Draw, Integers
 from halfstep.data.sized_plans import Budget, FilledPlan, GlobalPlan
-from halfstep.errors import UserError
+from halfstep.errors import AudioError, UserError
 from halfstep.messages import counted, note
+from halfstep.tasks.task import Batch, Feed
 
 
-def plan_batches(lengths: Integers, split: SpeechSplit, config: TrainingConfig, rate: int) -> BatchPlan:
-    """The plan that the split's settings ask for, over clips with these numbers of samples."""
+class Loaded(NamedTuple):
+    utterance: Utterance
+    wave: Samples
+    set_name: str | None
+
+
+def set_names(split: SpeechSplit) -> list[str]:
+    """The sets of a validation or test split that has several. Each is also scored by itself."""
+    return (
+        short_names(split.manifests) if len(split.manifests) > 1 and not isinstance(split, TrainSplit) else []
+    )
+
+
+class ClipSource:
+    """A split's clips, with their plan."""
+
+    def __init__(self, clips: Clips, split: SpeechSplit, config: TrainingConfig) -> None:
+        names = set_names(split)
+        if names and split.limit_batches is not None:  # it holds for each set, or the last would go unscored
+            sets = [np.flatnonzero(clips.entries() == entry) for entry in np.unique(clips.entries())]
+            plans = [_plan(clips.take(indices), split, config) for indices in sets]
+            taken = [
+                each[draw.indices] for each, plan in zip(sets, plans, strict=True) for draw in plan.epoch()
+            ]
+            clips, split = clips.take(np.concatenate(taken)), split.model_copy(update={"limit_batches": None})
+        self.clips, self.split, self.plan = clips, split, _plan(clips, split, config)
+        self._entries = clips.entries() if names else None
+        self.sets = {int(entry): names[entry] for entry in np.unique(clips.entries())} if names else {}
+
+    def load(self, draw: Draw) -> tuple[list[Loaded], list[str]]:
+        """The clips that can be read, and why each of the others cannot."""
+        loaded, faults = [], []
+        for index in draw.indices:
+            utterance = self.clips[index].utterance
+            name = None if self._entries is None else self.sets[self._entries.item(index)]
+            try:
+                loaded.append(
+                    Loaded(utterance, load_clip(utterance, self.split, self.clips.sample_rate), name)
+                )
+            except AudioError as error:
+                faults.append(str(error))
+        return loaded, faults
+
+    def feed(self, load: Callable[[Draw], Batch]) -> Feed[Batch]:
+        """`load` makes the task's micro-batch from what `self.load` gives."""
+        largest = self.plan.largest(self.clips.lengths) if isinstance(self.split, TrainSplit) else None
+        return Feed(self.plan, load, self.clips.fingerprint(), largest)
+
+
+def _plan(clips: Clips, split: SpeechSplit, config: TrainingConfig) -> BatchPlan:
+    lengths, rate = clips.lengths, clips.sample_rate
     trainer, limit, budget = config.trainer, split.limit_batches, _budget(lengths, split, rate)
     common: dict[str, Any] = {
         "examples": len(lengths),
@@ -22,7 +78,7 @@ def plan_batches(lengths: Integers, split: SpeechSplit, config: TrainingConfig, 
         "limit": limit * trainer.devices if isinstance(limit, int) else limit,
     }
     if isinstance(split, TrainSplit):
-        common |= {"shuffle": split.shuffle, "drop_last": split.drop_last}
+        common |= {"shuffle": split.shuffle, "drop_last": split.drop_last, "shards": clips.shards()}
         full = split.global_batch or (not split.needs_lengths and split.batch_size)
         if split.drop_last and full and len(lengths) < full:
             raise UserError(
@@ -30,7 +86,7 @@ def plan_batches(lengths: Integers, split: SpeechSplit, config: TrainingConfig, 
                 f"do not fill a batch of {full}. Switch it off, or use a smaller "
                 f"{config.spelling('data.train.global_batch') if split.global_batch else '--batch-size'}."
             )
-        stated = common | {"limit": limit, "budget": budget}
+        stated: dict[str, Any] = common | {"limit": limit, "budget": budget}
         if split.global_batch:
             return GlobalPlan(**stated, step_size=split.global_batch)
         if split.global_batch_seconds:

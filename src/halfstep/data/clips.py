@@ -1,0 +1,136 @@
+"""A split's clips in columns, which stay small in memory and quick to pickle at millions of lines."""
+
+import hashlib
+import math
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from halfstep.data.manifest import Line, Utterance
+from halfstep.data.paths import PathResolver
+from halfstep.data.plan import Integers
+
+_ROWS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    utterance: Utterance
+    samples: int
+    """Its length at the model's rate, after offset, duration and trimming."""
+    sample_rate: int = 16000
+
+    @property
+    def seconds(self) -> float:
+        return self.samples / self.sample_rate
+
+
+class _Strings:
+    def __init__(self) -> None:
+        self._bytes, self._bounds = bytearray(), array("q", [0])
+
+    def append(self, text: str) -> None:
+        self._bytes += text.encode("utf-8", "surrogatepass")
+        self._bounds.append(len(self._bytes))
+
+    def __getitem__(self, row: int) -> str:
+        return self._bytes[self._bounds[row] : self._bounds[row + 1]].decode("utf-8", "surrogatepass")
+
+
+class LineTable:
+    """What training needs of manifests' lines. A file is sought only when its line is asked for."""
+
+    def __init__(self, lines: Iterable[Line]) -> None:
+        self.audio, self.texts, self.speakers = _Strings(), _Strings(), _Strings()
+        self.numbers, self.offsets, self.durations = array("i"), array("d"), array("d")
+        self.place_of = array("i")
+        places: dict[tuple[PathResolver, int, str | None], int] = {}
+        for resolver, entry, tar, number, record, audio, offset, duration, text in lines:
+            self.audio.append(audio)
+            self.texts.append(text or "")
+            self.speakers.append(_speaker(record))
+            self.numbers.append(number)
+            self.offsets.append(math.nan if record.get("offset") is None else offset)
+            self.durations.append(duration or 0.0)
+            self.place_of.append(places.setdefault((resolver, entry, tar), len(places)))
+        self.places = list(places)
+        """Each line's manifest, that one's position among those that were named, and its archive."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def line(self, row: int) -> Line:
+        record = {} if math.isnan(self.offsets[row]) else {"offset": self.offsets[row]}
+        stretch = record.get("offset", 0.0), self.durations[row] or None
+        place = self.places[self.place_of[row]]
+        return Line(*place, self.numbers[row], record, self.audio[row], *stretch, self.texts[row])
+
+    @property
+    def tars(self) -> list[str]:
+        return list(dict.fromkeys(tar for _, _, tar in self.places if tar))
+
+    def shards(self) -> NDArray[np.int32]:
+        """Each line's position in `tars`, or -1."""
+        numbers = {tar: number for number, tar in enumerate(self.tars)}
+        return np.array([numbers.get(tar or "", -1) for _, _, tar in self.places], np.int32)[self.place_of]
+
+
+@dataclass(frozen=True, eq=False)
+class Clips(Sequence[Clip]):
+    table: LineTable
+    rows: NDArray[np.int32]
+    lengths: Integers
+    """In samples. Unless the clips were all opened, they are as stated, and 0 where none is."""
+    sample_rate: int
+    were_opened: bool = True
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.take(range(len(self))[index])
+        utterance = self.table.line(self.rows.item(index)).utterance()
+        return Clip(utterance, self.lengths.item(index), self.sample_rate)
+
+    def take(self, indices: ArrayLike) -> "Clips":
+        chosen = np.asarray(indices, np.int64)
+        return replace(self, rows=self.rows[chosen], lengths=self.lengths[chosen])
+
+    def entries(self) -> NDArray[np.int32]:
+        """For each clip, the position of its manifest among those that were named."""
+        of_places = np.array([entry for _, entry, _ in self.table.places], np.int32)
+        return of_places[np.asarray(self.table.place_of)[self.rows]]
+
+    def shards(self) -> NDArray[np.int32] | None:
+        """For each clip, the number of its archive or -1. None if no clip lies in one."""
+        return self.table.shards()[self.rows] if self.table.tars else None
+
+    def text_blocks(self) -> Iterator[tuple[int, list[str]]]:
+        """The transcripts, some thousands at a time, with the index of the first."""
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            yield start, [self.table.texts[row] for row in self.rows[start : start + _ROWS_AT_ONCE].tolist()]
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for start, texts in self.text_blocks():
+            lengths = self.lengths[start : start + len(texts)].tolist()
+            block = "\n".join(f"{length} {text}" for length, text in zip(lengths, texts, strict=True))
+            digest.update(("\n" * (start > 0) + block).encode())
+        return digest.hexdigest()
+
+
+def spread(count: int, most: int) -> Integers:
+    """Up to `most` of that many indices, in order. They are drawn, so that no period in the data can hide."""
+    return np.sort(np.random.default_rng(0).choice(count, min(most, count), replace=False))
+
+
+def _speaker(record: dict[str, Any]) -> str:
+    for key in ("speaker", "speaker_id"):
+        if (speaker := record.get(key)) is not None and speaker != "":
+            return str(speaker)
+    return ""
