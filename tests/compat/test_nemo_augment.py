@@ -1,4 +1,5 @@
 import json
+import tarfile
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from helpers import metric_rows
 import halfstep
 from halfstep.compat.configs import load_config
 from halfstep.config.document import lookup
+from halfstep.data.augment import WaveAugmenter
 from halfstep.errors import UserError
 
 DATA = "model.train_ds"
@@ -81,6 +83,7 @@ def test_the_order_is_the_files(load_with):
         ("transcode_aug", {"codecs": ["amr-nb"]}, "codecs: halfstep has no AMR"),
         ("transcode_aug", {"codecs": ["mp3"]}, "codecs.0: 'mp3' is not valid"),
         ("noise", {}, "noise.manifest_path: this augmentor needs recordings"),
+        ("rir_noise_aug", {"rir_tar_filepaths": "a.tar"}, "rir_tar_filepaths: tars need their manifest"),
         ("gain", {"prob": 2}, "augmentor.gain.prob: 2 is not valid"),
         ("gain", {"min_gain_db": 1}, "Did you mean .*gain.min_gain_dbfs"),
         (
@@ -121,6 +124,28 @@ def test_lhotses_noise_and_speed(load_with, said, source):
     assert "three times as long" in said.text
     with pytest.raises(UserError, match=r"noise_path.*Lhotse's data formats"):
         load_with(noise_path="cuts.jsonl.gz")
+
+
+def test_tarred_recordings_give_what_loose_ones_do(load_with, tmp_path):
+    rng, (loose, packed) = np.random.default_rng(0), (tmp_path / "loose.json", tmp_path / "tars/packed.json")
+    packed.parent.mkdir()
+    for shard in range(2):
+        soundfile.write(path := tmp_path / f"{shard}.wav", rng.normal(0, 0.1, 20000), 16000)
+        with tarfile.open(packed.parent / f"noise_{shard}.tar", "w") as tar:
+            tar.add(path, f"in_tar_{shard}.wav")
+    loose.write_text('{"audio_filepath": "0.wav"}\n{"audio_filepath": "1.wav"}')
+    packed.write_text('{"audio_filepath": "in_tar_0.wav"}\n{"audio_filepath": "in_tar_1.wav"}')
+    wave, results = rng.standard_normal(8000, np.float32), []
+    for manifest, tars in ((str(loose), None), (str(packed), f"{packed.parent}/noise__OP_0..1_CL_.tar")):
+        room = {"rir_manifest_path": manifest, "rir_tar_filepaths": tars, "rir_prob": 1}
+        room |= {"noise_manifest_paths": [manifest, str(loose)], "noise_tar_filepaths": [tars, None]}
+        room |= {"bg_noise_manifest_paths": [manifest], "bg_noise_tar_filepaths": [tars]}
+        noise = {"manifest_path": manifest, "audio_tar_filepaths": tars}
+        loaded = load_with(augmentor={"rir_noise_aug": {"prob": 1, **room}, "noise": {"prob": 1, **noise}})
+        augmenter = WaveAugmenter(loaded.config.augment, 16000)
+        results.append([augmenter.apply(wave, np.random.default_rng(seed)) for seed in range(4)])
+    assert np.array_equal(*results)
+    assert not np.allclose(results[0][0], wave)
 
 
 def test_nvidias_example_says_what_it_goes_without(shared, said):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from halfstep.compat.nemo_inputs import manifest_list
 from halfstep.compat.nemo_translation import OFF, SWITCHED_OFF, Block
 from halfstep.config.document import MISSING, join
 from halfstep.messages import listed
@@ -68,12 +69,6 @@ def translate_augmentation(split: Block, *, is_training: bool) -> None:
             augmentor.refuse_if_on({name: f"this augmentor, only {', '.join(_AUGMENTORS)}"})
 
 
-def _paths(value: Any) -> list[str]:
-    from halfstep.compat.nemo_data import manifest_list  # which imports this module
-
-    return manifest_list(value)
-
-
 def _new_effect(block: Block, kind: str, spelled: str) -> str:
     """Makes room for an effect after those so far, and returns its key."""
     settings = block.translation.settings
@@ -110,16 +105,14 @@ def _translate_augmentor(block: Block, kind: str, copied: dict[str, str]) -> Non
 
 def _translate_sounds(block: Block, key: str, manifest: str, archives: str) -> bool:
     """Whether any recordings are named."""
-    manifests = _paths(block.take(manifest))
-    _refuse_archives(block, archives)
+    manifests = manifest_list(block.take(manifest))
+    tars = manifest_list(block.take(archives))
     if manifests:
         block.put(f"{key}.manifests", manifests, manifest)
+        block.put(f"{key}.tars", tars, archives)
+    elif tars:
+        block.refuse(archives, f"tars need their manifest. Name it in {manifest}.")
     return bool(manifests)
-
-
-def _refuse_archives(block: Block, name: str) -> None:
-    if _paths(block.take(name)):
-        block.refuse_if_on({name: "tarred recordings of noise or impulse responses"})
 
 
 def _translate_codecs(block: Block, key: str) -> None:
@@ -164,15 +157,19 @@ def _translate_noises(room: Block, key: str, prefix: str, min_snr_db: int) -> bo
     manifests, archives = f"{prefix}noise_manifest_paths", f"{prefix}noise_tar_filepaths"
     columns = {f"{prefix}{name}": ours for name, ours in {**_SNR, "orig_sample_rate": "source_rate"}.items()}
     written = room.take(manifests)
-    sets = [_paths(item) for item in (written if isinstance(written, list) else [written])]
-    _refuse_archives(room, archives)
+    sets = [manifest_list(item) for item in (written if isinstance(written, list) else [written])]
+    tars = manifest_list(room.take(archives))
     if not any(sets):
+        if tars:
+            room.refuse(archives, f"tars need their manifests. Name them in {manifests}.")
         room.ignore(" ".join(columns), f"there is no {manifests}")
         return False
     noises = [{"manifests": paths, "min_snr_db": min_snr_db} for paths in sets]
     room.put(key, noises, manifests)
     for index in range(len(sets)):
         room.put(f"{key}.{index}.manifests", None, manifests)
+        own_tars = manifest_list(_item(room, archives, index)) if len(sets) > 1 else tars
+        room.put(f"{key}.{index}.tars", own_tars, archives)
         for name, ours in columns.items():
             room.put(f"{key}.{index}.{ours}", _item(room, name, index), name)
     return True
@@ -211,7 +208,7 @@ def _translate_lhotse_noise(split: Block, key: str) -> None:
     elif str(written).endswith((".yaml", ".jsonl.gz")):
         split.refuse("noise_path", "halfstep does not support Lhotse's data formats. Name a NeMo manifest.")
     else:
-        split.put(f"{key}.manifests", _paths(split.take("noise_path")), "noise_path")
+        split.put(f"{key}.manifests", manifest_list(split.take("noise_path")), "noise_path")
     snr = split.get("noise_snr", tuple[float, float], (10.0, 20.0))
     split.put(f"{key}.min_snr_db", snr[0], "noise_snr")
     split.put(f"{key}.max_snr_db", snr[1], "noise_snr")

@@ -86,6 +86,8 @@ class Sounds(Section):
     """Recordings of noise or of impulse responses, each as likely to be drawn as any other."""
 
     manifests: list[str] = Field(min_length=1)
+    tars: list[str] = Field(default_factory=list)
+    """The archives that hold the recordings, unless they lie beside a tarred manifest."""
 
 
 class Noises(Sounds):

@@ -10,10 +10,11 @@ from halfstep.data.audio import Recording, check_stretch, load_audio
 from halfstep.data.corpus import located
 from halfstep.data.decoders import Samples, decode
 from halfstep.data.manifest import Utterance, read_manifests
+from halfstep.data.splits import MOST_LINES_OPENED
 from halfstep.errors import AudioError, UserError
 from halfstep.messages import counted, listed, say, tracked, warn
 
-_ALL_OPENED_UP_TO, _SAMPLE_OPENED = 50_000, 1000
+_SAMPLE_OPENED = 1000
 _END_SECONDS = 0.2  # More than the padding by which an MP3's stated length may be off.
 _BEYOND_ANY_END = 1e9
 _SURVEY_PIECES, _SURVEY_PIECE_SECONDS = 10, 3
@@ -34,7 +35,9 @@ class SoundBank:
 
     def __init__(self, sounds: Sounds, sample_rate: int) -> None:
         self.sample_rate = sample_rate
-        self._sounds = read_manifests(sounds.manifests, need_text=False, keep_fields=False)
+        self._sounds = read_manifests(sounds.manifests, need_text=False, keep_fields=False, tars=sounds.tars)
+        if not self._sounds:
+            raise UserError(f'every line of {", ".join(sounds.manifests)} is marked "_skipme". Unmark some.')
         self._seconds: dict[int, float] = {}
         self._powers: dict[int, float] = {}
         self._reported: dict[int, str] = {}
@@ -74,7 +77,7 @@ class SoundBank:
 
     def _check(self, name: str) -> None:
         count, faults = len(self._sounds), []
-        indices = range(0, count, 1 if count <= _ALL_OPENED_UP_TO else count // _SAMPLE_OPENED)
+        indices = range(0, count, 1 if count <= MOST_LINES_OPENED else count // _SAMPLE_OPENED)
         for index in tracked(indices, "Checking the sounds for augmentation", len(indices)):
             try:
                 self._length(index)
