@@ -1,0 +1,180 @@
+"""The most FLOP/s that a device can give, which MFU is a share of."""
+
+import hashlib
+import json
+import math
+import os
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from halfstep.kernels import machine, native
+from halfstep.kernels.linear import linear
+from halfstep.messages import counted
+
+# NVIDIA's TFLOPS without sparsity, for fp32, fp16 and bf16. From Ampere on, fp32 is TF32. Sums are in fp32,
+# as PyTorch's are, which halves a GeForce's rate. Names match whole, so laptop parts and MIG slices do not.
+_VENDOR_TFLOPS: dict[str, tuple[float, float, float | None]] = {
+    r"GB200": (1250, 2500, 2500),
+    r"B200": (1125, 2250, 2250),
+    r"H100 80GB HBM3|H100 SXM5?( 80GB)?|H200": (494.7, 989.4, 989.4),
+    r"H[12]00 NVL": (417.5, 835, 835),
+    r"H100 PCIe": (378, 756, 756),
+    r"A100 (SXM4|PCIe) [48]0GB|A100 80GB PCIe": (156, 312, 312),
+    r"L40S": (183, 362, 362),
+    r"L40": (90.5, 181, 181),
+    r"L4": (60, 121, 121),
+    r"A40": (74.8, 149.7, 149.7),
+    r"A10": (62.5, 125, 125),
+    r"RTX A6000": (77.4, 154.8, 154.8),
+    r"GeForce RTX 5090": (104.8, 209.5, 209.5),
+    r"GeForce RTX 4090": (82.6, 165.2, 165.2),
+    r"GeForce RTX 4080": (48.7, 97.4, 97.4),
+    r"GeForce RTX 3090 Ti": (40, 80, 80),
+    r"GeForce RTX 3090": (35.6, 71.2, 71.2),
+    r"T4": (8.1, 65, None),
+    r"V100 SXM2 (16|32)GB": (15.7, 125, None),
+    r"V100 PCIe (16|32)GB": (14, 112, None),
+    r"V100S PCIe 32GB": (16.4, 130, None),
+}
+_TYPES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16", torch.float64: "fp64"}
+_SECONDS_FOR_EACH_WAY = 0.25
+
+_known: dict[str, float] = {}
+"""This process's measured peaks, for where the cache cannot be written."""
+_measured_again: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Peak:
+    flops: float | None
+    """In a second; None if it cannot be measured."""
+    source: str
+    """Such as `the vendor's dense bf16 peak for NVIDIA L4`."""
+
+
+def device_peak(device: torch.device, dtype: torch.dtype) -> Peak:
+    """Measuring takes up to a second, the first time on a machine. It uses PyTorch's present threads."""
+    return raise_peak(device, dtype, 0)
+
+
+def raise_peak(device: torch.device, dtype: torch.dtype, achieved: float) -> Peak:
+    """The peak, given that a run achieved so many FLOP/s on this device.
+
+    A measured peak that is outpaced was taken on a busy machine. It is measured again, once in a process,
+    and from then on is no less than what was achieved.
+    """
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else machine.cpu_name()
+    is_tf32 = (
+        device.type == "cuda" and dtype == torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
+    )
+    kind = "TF32" if is_tf32 else _TYPES[dtype]
+    if device.type == "cuda" and (flops := _vendor_flops(name, dtype)):
+        return Peak(flops, f"the vendor's dense {kind} peak for {name}")
+
+    if device.type == "cuda":
+        means = f"{torch.cuda.get_device_properties(device).multi_processor_count} multiprocessors"
+    else:
+        means = f"{torch.get_num_threads()} threads, {native.in_use()} kernels"
+    key = f"{name}, {means}, {kind}, torch {torch.__version__}"
+    flops = before = max(_known.get(key, 0), _read(key))
+    if not flops or (achieved > flops and key not in _measured_again):
+        _measured_again.update([key] if flops else [])
+        flops = max(flops, measure(device, dtype))
+    if not flops:
+        return Peak(None, f"{kind} matrix products could not be timed on {name}")
+    flops = _known[key] = max(flops, achieved)
+    if flops > before:
+        _write(key, flops)
+    threads = "" if device.type == "cuda" else f" with {counted(torch.get_num_threads(), 'thread')}"
+    return Peak(flops, f"the measured {kind} matrix-multiply peak of {name}{threads}")
+
+
+def _vendor_flops(name: str, dtype: torch.dtype) -> float | None:
+    model = re.sub(r"^(NVIDIA |Tesla )+", "", name).replace("-", " ")
+    for pattern, figures in _VENDOR_TFLOPS.items():
+        if re.fullmatch(pattern, model, re.IGNORECASE):
+            tflops = dict(zip(_TYPES, figures, strict=False)).get(dtype)
+            return tflops and tflops * 1e12
+    return None
+
+
+def _pointwise_convolution(a: Tensor, b: Tensor) -> Tensor:
+    return torch.conv2d(a[None, None].permute(0, 3, 1, 2), b[:, :, None, None])
+
+
+@torch.no_grad()
+def measure(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of the fastest of many products, by PyTorch's libraries or our kernel; 0 if none runs."""
+    best = 0.0
+    with ExitStack() as settings:
+        if device.type == "cuda":
+            matmul = torch.backends.cuda.matmul
+            settings.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            matmul.fp32_precision = "tf32"
+        for product in (torch.mm, linear, _pointwise_convolution):
+            with suppress(RuntimeError, MemoryError):  # not for this type, or no memory to spare
+                for flops in _rates(product, device, dtype):
+                    best = max(best, flops)
+    return best
+
+
+def _rates(
+    product: Callable[[Tensor, Tensor], Tensor], device: torch.device, dtype: torch.dtype
+) -> Iterator[float]:
+    """The matrices start small, and double for as long as a few products of the next size fit in the time."""
+    largest, calls = (4096, 4) if device.type == "cuda" else (2048, 1)
+    # Not zeros, on which a chip draws less power and runs faster.
+    a, b = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            product(a, b)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter() - start
+
+    seconds()  # which may load a library
+    deadline = time.perf_counter() + _SECONDS_FOR_EACH_WAY
+    while True:
+        fastest = min(seconds(), seconds())  # the first of a size also plans
+        yield 2 * len(a) ** 3 * calls / fastest
+        left = deadline - time.perf_counter()
+        if left < 2 * fastest:
+            return
+        if len(a) < largest and 3 * 8 * fastest < left:
+            a, b = a.repeat(2, 2), b.repeat(2, 2)
+
+
+def _path(key: str) -> Path:
+    """A file for each key, so that processes never have to merge what they write."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    folder = (cache if cache.is_absolute() else Path.home() / ".cache") / "halfstep" / "peaks"
+    return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+
+
+def _read(key: str) -> float:
+    with suppress(OSError, RuntimeError, ValueError, LookupError, TypeError):
+        flops = float(json.loads(_path(key).read_bytes())["flops"])
+        return flops if 0 < flops < math.inf else 0
+    return 0
+
+
+def _write(key: str, flops: float) -> None:
+    with suppress(OSError, RuntimeError):  # a read-only home, or none
+        path = _path(key)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{uuid.uuid4().hex}")
+        try:
+            draft.write_text(json.dumps({"of": key, "flops": flops}), encoding="utf-8")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
