@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from halfstep.config.conformer import AttentionContext
@@ -110,7 +111,23 @@ def _visible(time: int, lengths: Tensor | None, context: AttentionContext, devic
     return visible
 
 
-@native.operator()
+def visible_pairs(lengths: NDArray[np.int64], left: int | None, right: int | None, chunk: int) -> int:
+    """How many pairs there are of a query and a key that it sees."""
+    ends = np.repeat(lengths, lengths)
+    starts = (np.arange(len(ends)) - np.repeat(np.cumsum(lengths) - lengths, lengths)) // chunk * chunk
+    first = 0 if left is None else np.maximum(starts - left, 0)
+    last = ends if right is None else np.minimum(starts + chunk + right, ends)
+    return int((last - first).sum())
+
+
+def _flops(of_scores: int, of_values: int, *arguments: Any) -> int:
+    """Of so many products like those for the scores, and for the values. Takes `_attention`'s arguments."""
+    qkv, positions, _, offsets, sizes = arguments[:5]
+    products = of_scores * (1 + (positions is not None)) + of_values
+    return 2 * products * (qkv.shape[1] // 3) * visible_pairs(np.diff(offsets.numpy()), *sizes[5:8])
+
+
+@native.operator(flops=lambda *arguments: _flops(1, 1, *arguments))
 def _attention(
     qkv: Tensor,
     positions: Tensor | None,
@@ -139,7 +156,10 @@ def _attention(
     return out
 
 
-@native.operator()
+@native.operator(
+    flops=lambda _, *arguments: _flops(3, 2, *arguments),
+    recomputed=lambda _, *arguments: _flops(1, 0, *arguments),
+)
 def _attention_backward(
     grad: Tensor,
     qkv: Tensor,

@@ -95,7 +95,7 @@ def _parts(x: Tensor) -> int:
     return min(x.shape[0] // 512 + 1, 8)
 
 
-@native.operator()
+@native.operator(flops=lambda x, weight, *_: 2 * len(x) * weight.numel())
 def _depthwise(x: Tensor, weight: Tensor, offsets: Tensor, dilation: int, left: int) -> Tensor:
     out = torch.empty_like(x)
     shape = (len(offsets) - 1, x.shape[1], weight.shape[2], dilation, left, _parts(x))
@@ -103,7 +103,9 @@ def _depthwise(x: Tensor, weight: Tensor, offsets: Tensor, dilation: int, left: 
     return out
 
 
-@native.operator("x_grad")
+@native.operator(
+    "x_grad", flops=lambda _, x, weight, x_grad, *__: 2 * len(x) * weight.numel() * (1 + (x_grad is not None))
+)
 def _depthwise_backward(
     grad: Tensor, x: Tensor, weight: Tensor, x_grad: Tensor | None, offsets: Tensor, dilation: int, left: int
 ) -> Tensor:

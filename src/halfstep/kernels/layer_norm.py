@@ -46,7 +46,7 @@ def _is_bf16(*tensors: Tensor | None) -> list[bool]:
     return [tensor is not None and tensor.dtype == torch.bfloat16 for tensor in tensors]
 
 
-@native.operator()
+@native.operator(flops=native.no_products)
 def _add_and_norm(
     stream: Tensor,
     branch: Tensor | None,
@@ -67,7 +67,7 @@ def _add_and_norm(
     return [normed, statistics] if total is None else [normed, statistics, total]
 
 
-@native.operator("branch_grad")
+@native.operator("branch_grad", flops=native.no_products)
 def _add_and_norm_backward(
     sum_grad: Tensor | None,
     normed_grad: Tensor,

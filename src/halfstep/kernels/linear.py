@@ -37,14 +37,18 @@ def is_ours_faster(x: Tensor) -> bool:
     )
 
 
-@native.operator()
+@native.operator(flops=lambda x, weight, _: 2 * len(x) * weight.numel())
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = x.new_empty(len(x), len(weight))
     native.call("linear", x, weight, bias, out, *x.shape, len(weight))
     return out
 
 
-@native.operator("x_grad", "weight_grad")
+@native.operator(
+    "x_grad",
+    "weight_grad",
+    flops=lambda _, x, weight, *grads: 2 * len(x) * weight.numel() * sum(g is not None for g in grads),
+)
 def _linear_backward(
     grad: Tensor, x: Tensor, weight: Tensor, x_grad: Tensor | None, weight_grad: Tensor | None
 ) -> None:

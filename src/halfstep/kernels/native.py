@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from halfstep.errors import UserError
+from halfstep.kernels.work import Count, Counted
 from halfstep.messages import note
 
 PLAIN = "plain"
@@ -22,6 +23,9 @@ Argument = Tensor | list[Tensor] | int | float | None
 
 _operators = torch.library.Library("halfstep", "DEF")
 _forced: str | None = None
+
+uncounted: list[str] = []
+"""Operators that do not declare their FLOPs. A test holds that there are none."""
 
 
 def _library_path(name: str) -> Path | None:
@@ -104,13 +108,25 @@ def call(function: str, *arguments: Argument) -> None:
         raise MemoryError(f"the {function} kernel could not get its scratch memory")
 
 
-def operator(*mutated: str) -> Callable[[Function], Function]:
-    """Register a function as `torch.ops.halfstep.NAME`, which is how profilers come to see it."""
+def no_products(*_: object) -> int:
+    """The FLOP count of an operator that is neither a matrix product nor a convolution."""
+    return 0
+
+
+def operator(
+    *mutated: str, flops: Count | None = None, recomputed: Count = no_products
+) -> Callable[[Function], Function]:
+    """Register a function as `torch.ops.halfstep.NAME`, which is how profilers come to see it.
+
+    `flops` counts a call's work, if only as `no_products`; `recomputed` is the part done before.
+    """
 
     def register(function: Function) -> Function:
         name = function.__name__.lstrip("_")
         _operators.define(name + torch.library.infer_schema(function, mutates_args=mutated))
-        _operators.impl(name, function, "CPU")
+        _operators.impl(name, Counted(function, flops or no_products, recomputed), "CPU")
+        if flops is None:
+            uncounted.append(name)
         return cast(Function, getattr(torch.ops.halfstep, name).default)
 
     return register

@@ -148,14 +148,14 @@ def _grid(x: Tensor, offsets: Tensor) -> tuple[Tensor, int, int, bool]:
     return offsets, len(offsets) - 1, x.shape[1], x.dtype == torch.bfloat16
 
 
-@native.operator()
+@native.operator(flops=native.no_products)
 def _moments(x: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
     means, variances = (torch.empty(len(offsets) - 1, x.shape[1], dtype=torch.float32) for _ in range(2))
     native.call("moments", x, means, variances, *_grid(x, offsets))
     return means, variances
 
 
-@native.operator("grad")
+@native.operator("grad", flops=native.no_products)
 def _moments_backward(
     grad: Tensor, x: Tensor, means: Tensor, mean_grads: Tensor, variance_grads: Tensor, offsets: Tensor
 ) -> None:
@@ -178,7 +178,7 @@ class _Moments(torch.autograd.Function):
         return grad, None
 
 
-@native.operator()
+@native.operator(flops=native.no_products)
 def _activate(
     xs: list[Tensor],
     scales: list[Tensor],
@@ -194,7 +194,7 @@ def _activate(
     return out
 
 
-@native.operator()
+@native.operator(flops=native.no_products)
 def _activate_backward(
     grad: Tensor,
     xs: list[Tensor],

@@ -99,7 +99,7 @@ class _Chunks:
         _move_patches(x_grad, patch_grads, self.axes, chunk.start, self.bands, True)
 
 
-@native.operator("x", "patches")
+@native.operator("x", "patches", flops=native.no_products)
 def _move_patches(
     x: Tensor, patches: Tensor, axes: Tensor, first_time: int, bands: int, backward: bool
 ) -> None:

@@ -148,16 +148,28 @@ class ConformerEncoder(nn.Module):
         rise = (number + 1 - config.layer_drop_from) / (config.layers - config.layer_drop_from)
         return config.layer_drop * (rise if config.layer_drop_mode == "linear" else 1)
 
+    def _layers_running(self) -> float:
+        return sum(1 - self._chance_of_skipping(number) for number in range(len(self.layers)))
+
     def frames_for(self, frames: int) -> int:
         return self.subsampling.sizes(frames)[-1]
 
     def flops(self, layout: PackedLayout) -> int:
         """Of the products and convolutions in a forward pass. Layers count by their chance of running."""
         inner = PackedLayout(self.subsampling.sizes(layout.lengths)[-1])
-        running = sum(1 - self._chance_of_skipping(number) for number in range(len(self.layers)))
-        layers = round(running * self.layers[0].flops(inner, self.config.positions == "relative"))
+        layers = round(
+            self._layers_running() * self.layers[0].flops(inner, self.config.positions == "relative")
+        )
         return (
             self.subsampling.flops(layout)
             + layers
             + (self.project.flops(inner.frames) if self.project else 0)
         )
+
+    def backward_flops(self, layout: PackedLayout) -> int:
+        """Twice the forward pass, but neither the features nor the distances are owed a gradient."""
+        spared = self.subsampling.first_flops(layout)
+        if self.config.positions == "relative":
+            distances = 2 * self.frames_for(int(layout.lengths.max())) - 1
+            spared += round(self._layers_running() * self.layers[0].attention.position.flops(distances))
+        return 2 * self.flops(layout) - spared

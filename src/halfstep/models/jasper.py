@@ -151,3 +151,15 @@ class JasperEncoder(nn.Module):
             total += block.flops(layout)
             layout = layout.strided(config.total_stride)
         return total
+
+    def backward_flops(self, layout: PackedLayout) -> int:
+        """Twice the forward pass, but the convolutions that read the features owe them no gradient."""
+        first = self.blocks[0].layers[0]
+        spared = (first.depthwise or first.conv).flops(layout.strided(first.stride).frames)
+        total, reads_features = 2 * self.flops(layout), True
+        for number, block in enumerate(self.blocks):
+            layout = layout.strided(block.block.total_stride)
+            reads_features &= block.block.residual == "dense"
+            if block.residuals and (reads_features or number == 0):
+                spared += block.residuals[0].flops(layout.frames)
+        return total - spared

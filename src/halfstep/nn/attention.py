@@ -2,12 +2,11 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from halfstep.config.conformer import AttentionContext
-from halfstep.kernels.attention import Relative, attention
+from halfstep.kernels.attention import Relative, attention, visible_pairs
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.linear import linear
 from halfstep.kernels.prepared import Form, Prepared, prepared
@@ -45,10 +44,5 @@ class SelfAttention(Preparable):
 
     def flops(self, layout: PackedLayout, is_relative: bool) -> int:
         """Each pair of a query and a key that it sees costs two products, or three with positions."""
-        context, ends = self.context, np.repeat(layout.lengths, layout.lengths)
-        starts = layout.host_rows(0 * layout.starts) // context.chunk * context.chunk
-        first = 0 if context.left is None else np.maximum(starts - context.left, 0)
-        last = ends if context.right is None else np.minimum(starts + context.chunk + context.right, ends)
-        return 3 * self.query.flops(layout.frames) + 2 * (2 + is_relative) * len(self.query.weight) * int(
-            (last - first).sum()
-        )
+        pairs = visible_pairs(layout.lengths, self.context.left, self.context.right, self.context.chunk)
+        return 3 * self.query.flops(layout.frames) + 2 * (2 + is_relative) * len(self.query.weight) * pairs

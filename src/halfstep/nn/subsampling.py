@@ -93,3 +93,9 @@ class Subsampling(nn.Module):
         return sum(stage.flops(count * bands) for stage, count, bands in stages) + self.project.flops(
             frames[-1]
         )
+
+    def first_flops(self, layout: PackedLayout) -> int:
+        """Of the layer that reads the features."""
+        if not self.stages:
+            return self.project.flops(layout.frames)
+        return self.stages[0].flops(int(self.sizes(layout.lengths)[1].sum()) * self.bands[1])

@@ -1,0 +1,7 @@
+"""Where the time of a few steps went: by operation, by module and as a trace."""
+
+from halfstep.observe.profile.recorder import Profiler, nvtx_ranges
+from halfstep.observe.profile.result import Profile
+from halfstep.observe.profile.rows import ModuleTime, Op
+
+__all__ = ["ModuleTime", "Op", "Profile", "Profiler", "nvtx_ranges"]

@@ -1,0 +1,87 @@
+"""Recording steps with PyTorch's profiler, or marking them for Nsight."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import profiler
+
+from halfstep.kernels import work
+from halfstep.messages import note
+from halfstep.observe.profile.modules import folded_names, module_ranges
+from halfstep.observe.profile.result import Profile
+from halfstep.observe.profile.timeline import RECORDING, read_timeline
+
+_SILENT = "6"
+"""Above the level at which Kineto announces each start and stop."""
+
+
+def _is_taken() -> bool:
+    """PyTorch runs one profiler at a time, whatever the thread, and a second would end the first."""
+    is_taken = torch.autograd._profiler_enabled() or profiler._is_profiler_enabled
+    if is_taken:
+        note("another PyTorch profiler is running, so halfstep takes no profile of its own")
+    return is_taken
+
+
+class Profiler:
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._device, self._is_cuda = model, device, device.type == "cuda"
+        self._recordings: list[Any] | None = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Around whole steps, once or several times. Phases show if a `PhaseClock` is running."""
+        if self._recordings is None or _is_taken():
+            self._recordings = None
+            yield
+            return
+        os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT)
+        kineto = profiler.profile(
+            use_kineto=True, use_device="cuda" if self._is_cuda else None, record_shapes=True
+        )
+        self._wait()
+        with (
+            module_ranges(self._model, self._is_cuda),
+            work.marking(),
+            kineto,
+            profiler.record_function(RECORDING),
+        ):
+            yield
+            self._wait()
+        self._recordings.append(kineto.kineto_results)
+
+    def _wait(self) -> None:
+        if self._is_cuda:
+            torch.cuda.synchronize(self._device)
+
+    def result(self, steps: int) -> Profile | None:
+        """Of all that was recorded since the last result. None if nothing could be, of which a note tells."""
+        recordings, self._recordings = self._recordings or [], []
+        spans = [span for each in recordings for span in read_timeline(each.events(), self._is_cuda)]
+        if not spans:
+            return None
+        if self._is_cuda and not any(span.kind == "kernel" for span in spans):
+            note("there is no profile, as the GPU's kernels could not be timed. Another tool may hold CUPTI.")
+            return None
+        return Profile(spans, folded_names(self._model), steps)
+
+
+@contextmanager
+def nvtx_ranges(model: nn.Module) -> Iterator[None]:
+    """In place of a recording, on CUDA: NVTX ranges for phases, modules and operators, and no Kineto.
+
+    That leaves CUPTI to Nsight. `nsys profile --capture-range=cudaProfilerApi` captures just this stretch.
+    """
+    if _is_taken():
+        yield
+        return
+    with (
+        module_ranges(model, is_cuda=True),
+        torch.cuda.profiler.profile(),
+        profiler.emit_nvtx(record_shapes=True),
+    ):
+        yield

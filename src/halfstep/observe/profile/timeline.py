@@ -1,0 +1,193 @@
+"""Reads Kineto's raw events in one pass: which operations ran, for which module, and for how long.
+
+An operation is an outermost operator, with all that it calls. So no time is counted twice.
+"""
+
+import functools
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.autograd import DeviceType
+
+from halfstep import phases
+from halfstep.kernels import work
+from halfstep.observe.profile import flops, modules
+
+RECORDING = "profiled steps"
+"""The range around all that is recorded."""
+
+_NODE = "autograd::engine::evaluate_function: "
+_FLOATS = {
+    **dict.fromkeys(["float", "torch.float32"], "fp32"),
+    **dict.fromkeys(["c10::BFloat16", "torch.bfloat16"], "bf16"),
+    **dict.fromkeys(["c10::Half", "torch.float16"], "fp16"),
+    **dict.fromkeys(["double", "torch.float64"], "fp64"),
+}
+_OTHER_TYPES = {"long int": "int64", "int": "int32", "signed char": "int8", "bool": "bool"}
+
+
+@dataclass(slots=True)
+class Span:
+    kind: str
+    """`recording`, `phase`, `module`, `backward`, `operation`, `kernel`, or `other` for any other range."""
+    name: str
+    start: int
+    end: int
+    """In nanoseconds."""
+    thread: int
+    """A kernel's stream."""
+    module: str = ""
+    phase: str = ""
+    is_backward: bool = False
+    is_repeat: bool = False
+    """Part of a forward pass that runs again during the backward pass."""
+    own: int = 0
+    """The nanoseconds charged to it and to nothing within it. On CUDA, those of the kernels it launched."""
+    dtype: str = ""
+    flops: int = 0
+    recomputed: int = 0
+
+
+@functools.cache
+def _is_operator(name: str) -> bool:
+    return re.fullmatch(r"\w+::\w+", name) is not None
+
+
+def read_timeline(events: Iterable[Any], is_cuda: bool) -> list[Span]:
+    """The spans of one recording, the `RECORDING` first."""
+    host, kernels = [], []
+    for event in events:
+        if is_cuda and event.device_type() != DeviceType.CPU:
+            kernels += [] if event.is_user_annotation() else [event]
+        elif not (is_cuda and event.linked_correlation_id()):  # else a call of CUDA's runtime
+            host.append((event.start_ns(), -event.end_ns(), len(host), event))
+    reader = _Reader(is_cuda)
+    for start, end, _, event in sorted(host):
+        reader.add(event, start, -end)
+    for kernel in kernels:
+        reader.add_kernel(kernel)
+    return reader.spans
+
+
+class _Reader:
+    def __init__(self, is_cuda: bool) -> None:
+        self.spans: list[Span] = []
+        self._is_cuda = is_cuda
+        self._open: defaultdict[int, list[Span]] = defaultdict(list)
+        self._counted_until: defaultdict[int, int] = defaultdict(int)
+        self._launchers: dict[int, Span] = {}
+        # For each thread, the rising numbers of autograd's nodes and the modules that made them.
+        self._makers: defaultdict[int, tuple[list[int], list[str]]] = defaultdict(lambda: ([], []))
+        self._last_maker = ""
+
+    def add(self, event: Any, start: int, end: int) -> None:
+        """Events must come in the order of their starts, the outer ones first."""
+        name, thread = event.name(), event.start_thread_id()
+        if not self.spans:
+            if name == RECORDING:
+                own = 0 if self._is_cuda else end - start
+                self.spans.append(Span("recording", name, start, end, thread, own=own))
+                self._open[thread].append(self.spans[0])
+            return
+        span = parent = self._innermost(thread, start)
+        if parent is None or parent.kind != "operation":
+            if not _is_operator(name) and event.is_async():
+                return
+            span = self._begin(event, Span("other", name, start, end, thread), parent)
+        assert span is not None
+        if span.kind == "operation":
+            self._describe(span, event, name, start, end)
+        if (span.is_repeat or not span.is_backward) and (number := event.sequence_nr()) >= 0:
+            numbers, makers = self._makers[thread]
+            numbers.append(number)
+            makers.append(span.module)
+        if self._is_cuda and (span.kind == "operation" or event.correlation_id() not in self._launchers):
+            self._launchers[event.correlation_id()] = span
+
+    def _innermost(self, thread: int, moment: int) -> Span | None:
+        opened = self._open[thread]
+        while opened and opened[-1].end <= moment:
+            opened.pop()
+        return opened[-1] if opened else None
+
+    def _begin(self, event: Any, span: Span, parent: Span | None) -> Span:
+        main, name = self.spans[0].thread, span.name
+        # On CUDA the backward pass has a thread of its own, while the main one waits in its phase.
+        if outer := parent or self._innermost(main, span.start):
+            span.phase = outer.phase
+        if parent:
+            span.module, span.is_backward, span.is_repeat = (
+                parent.module,
+                parent.is_backward,
+                parent.is_repeat,
+            )
+        if _is_operator(name):
+            span.kind = "operation"
+        elif name.startswith(_NODE):
+            span.kind, span.module = "backward", self._maker(event)
+            span.is_backward, span.is_repeat = True, False
+        elif name.startswith(modules.LABEL):
+            span.kind, span.is_repeat = "module", span.is_backward
+            span.module = span.name = name.removeprefix(modules.LABEL)
+        elif name.startswith(phases.LABEL):
+            span.kind = "phase"
+            span.phase = span.name = name.removeprefix(phases.LABEL)
+        if parent:
+            span.end = min(span.end, parent.end)
+            if not self._is_cuda and span.thread == main:
+                span.own = span.end - span.start
+                parent.own -= span.own
+        self._open[span.thread].append(span)
+        self.spans.append(span)
+        return span
+
+    def _maker(self, node: Any) -> str:
+        """An operator bears the number of the next node to be made, so the last to bear it made that node.
+
+        A node that adds to a weight's gradient has no number, but runs right after the one that feeds it.
+        """
+        if (number := node.sequence_nr()) >= 0:
+            numbers, makers = self._makers[node.fwd_thread_id()]
+            place = bisect_right(numbers, number)
+            self._last_maker = makers[place - 1] if place else ""
+        return self._last_maker
+
+    def _describe(self, span: Span, event: Any, name: str, start: int, end: int) -> None:
+        """Takes an operation's type and FLOPs from the operator itself, or from one that it calls."""
+        if start < self._counted_until[span.thread]:
+            return
+        if name.startswith(work.LABEL):
+            counted, recomputed, dtype = name.removeprefix(work.LABEL).split(" ")
+            self._count(span, int(counted), int(recomputed))
+            span.dtype = _FLOATS.get(dtype, dtype.removeprefix("torch."))
+        elif formula := flops.formula(name):
+            self._count(span, *formula(event.shapes(), event.concrete_inputs()))
+            self._counted_until[span.thread], span.dtype = end, _dtype(event)
+        elif not span.dtype:
+            span.dtype = _dtype(event)
+
+    def _count(self, span: Span, counted: int, recomputed: int) -> None:
+        span.flops += counted
+        span.recomputed += counted if span.is_repeat else recomputed
+
+    def add_kernel(self, event: Any) -> None:
+        span = Span("kernel", event.name(), event.start_ns(), event.end_ns(), event.device_resource_id())
+        launcher = self._launchers.get(event.linked_correlation_id())
+        if launcher:
+            span.module, span.phase, span.is_backward = launcher.module, launcher.phase, launcher.is_backward
+        # A kernel that no operator launched, such as a compiled one, is an operation by itself.
+        (launcher if launcher and launcher.kind == "operation" else span).own += span.end - span.start
+        self.spans.append(span)
+
+
+def _dtype(event: Any) -> str:
+    types = event.dtypes()
+    for known in (_FLOATS, _OTHER_TYPES):
+        for name in types:
+            if name in known:
+                return known[name]
+    return ""
