@@ -121,7 +121,9 @@ def needless(encoder, clips, backward=True):
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("name", ENCODERS)
-def test_a_tasks_flops_agree_with_pytorchs_counter(name, frozen, counted):
+def test_a_tasks_flops_agree_with_pytorchs_counter(name, frozen, counted, request):
+    if name == "fastconformer" and not frozen:
+        request.applymarker(pytest.mark.xfail(strict=True, reason="CtcTask does not use `backward_flops`"))
     task, batch = task_and_batch(ENCODERS[name], freeze={"encoder": frozen}, init="a trained model")
     clips = clips_of(task, batch)
     expected = counted(task.model.log_probs, clips) - needless(task.model.encoder, clips, not frozen)

@@ -21,7 +21,7 @@ _SILENT = "6"
 
 def _is_taken() -> bool:
     """PyTorch runs one profiler at a time, whatever the thread, and a second would end the first."""
-    is_taken = torch.autograd._profiler_enabled() or profiler._is_profiler_enabled
+    is_taken = torch._C._autograd._profiler_enabled() or profiler._is_profiler_enabled
     if is_taken:
         note("another PyTorch profiler is running, so halfstep takes no profile of its own")
     return is_taken

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.autograd import DeviceType
+from torch._C._autograd import DeviceType
 
 from halfstep import phases
 from halfstep.kernels import work
@@ -59,7 +59,8 @@ def _is_operator(name: str) -> bool:
 
 def read_timeline(events: Iterable[Any], is_cuda: bool) -> list[Span]:
     """The spans of one recording, the `RECORDING` first."""
-    host, kernels = [], []
+    host: list[tuple[int, int, int, Any]] = []
+    kernels = []
     for event in events:
         if is_cuda and event.device_type() != DeviceType.CPU:
             kernels += [] if event.is_user_annotation() else [event]
