@@ -1,6 +1,7 @@
 """A task's FLOPs against PyTorch's counter, and against the profiler's count of the operators that ran."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from halfstep.nn.masks import Masks
 from halfstep.nn.weights import initialize
 from halfstep.observe.profile import Profiler
 from halfstep.phases import PhaseClock
-from halfstep.tasks.ctc import CtcTask, SpeechBatch
+from halfstep.tasks.ctc import CtcTask
 from halfstep.tasks.fine_tuning import freeze
 
 
@@ -50,7 +51,7 @@ LENGTHS = (21000, 9000, 32001, 14200)
 
 
 def task_and_batch(encoder, **settings):
-    """Only as much of a task as its loss and its FLOPs need."""
+    """Only as much of each as the loss and the FLOPs need."""
     task = object.__new__(CtcTask)
     task.config = CtcConfig(model={"features": {"mels": 20}, "encoder": encoder}, **settings)
     task.model = CtcNetwork(task.config.model, 11)
@@ -58,7 +59,7 @@ def task_and_batch(encoder, **settings):
     freeze(task.model, task.config.freeze)
     torch.manual_seed(0)
     waves = [torch.randn(length) for length in LENGTHS]
-    return task, SpeechBatch(0, 4, 1.0, [], [], waves, [[1, 2]] * 4, ["ab"] * 4, Masks([]))
+    return task, SimpleNamespace(waves=waves, tokens=[[1, 2]] * 4, masks=Masks([]))
 
 
 def convolution_backward(grad, x, weight, *settings, out_shape):

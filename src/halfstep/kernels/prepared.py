@@ -97,7 +97,11 @@ def _whole_blocks(size: int) -> int:
     return size + -size % _BLOCK
 
 
-@native.operator()
+def _flops(x: Tensor, outputs: int, taps: int, stride: int) -> int:
+    return 2 * ((len(x) - taps) // stride + 1) * outputs * taps * x.shape[1]
+
+
+@native.operator(flops=lambda x, *others: _flops(x, *others[2:5]))
 def _panel_product(
     x: Tensor, panels: Tensor, bias: Tensor | None, outputs: int, taps: int, stride: int, with_gelu: bool
 ) -> Tensor:
@@ -106,7 +110,7 @@ def _panel_product(
     return out
 
 
-@native.operator()
+@native.operator(flops=lambda x, *others: _flops(x, *others[3:6]))
 def _int8_product(
     x: Tensor,
     panels: Tensor,
