@@ -2,18 +2,20 @@
 
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import soxr
 
-from halfstep.data.decoders import Samples, decode
+from halfstep.data.decoders import Decoded, Samples, decode_blocks
 from halfstep.errors import AudioError
 
 AUDIO_SUFFIXES = frozenset(
     {".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".sph", ".aif", ".aiff", ".au", ".caf"}
     | {".w64", ".m4a", ".m4b", ".aac", ".wma", ".amr", ".mp4", ".mov", ".mka", ".mkv", ".webm"}
+    | {".m4v", ".avi", ".wmv", ".flv", ".mpg", ".mpeg", ".m2ts", ".3gp", ".ogv"}
 )
 _SOURCE_RATES = range(1_000, 768_001)
 _TRIM_HOP, _TRIM_HOPS_PER_FRAME, _TRIM_DECIBELS = 512, 4, 60
@@ -38,15 +40,41 @@ def load_audio(
     channel: int | None = None,
 ) -> Recording:
     """The stretch that starts at `offset` seconds: one channel of it, or else the average of all."""
-    path = os.fspath(path)
-    decoded = decode(path, offset, duration)
-    frames, channels = decoded.samples.shape
-    if decoded.rate not in _SOURCE_RATES:
-        raise AudioError(f"{path} is damaged: it states a rate of {decoded.rate} Hz. Write the file again.")
-    if decoded.file_seconds is not None:
-        check_stretch(path, decoded.file_seconds, offset, duration)
-    if not frames:
-        raise AudioError(f"{path} has no samples in the stretch asked for. Check the offset and duration.")
+    blocks = list(stream_audio(os.fspath(path), sample_rate, offset, duration, channel))
+    if len(blocks) == 1:
+        return blocks[0]
+    return replace(blocks[-1], samples=np.concatenate([block.samples for block in blocks]))
+
+
+def stream_audio(
+    path: str, sample_rate: int, offset: float, duration: float | None, channel: int | None
+) -> Iterator[Recording]:
+    """What `load_audio` gives, in blocks of bounded size. Damage may show only after some of them."""
+    resampler, read, written = None, 0, 0
+    for decoded in decode_blocks(path, offset, duration):
+        if decoded.rate not in _SOURCE_RATES:
+            raise AudioError(
+                f"{path} is damaged: it states a rate of {decoded.rate} Hz. Write the file again."
+            )
+        if decoded.file_seconds is not None:
+            check_stretch(path, decoded.file_seconds, offset, duration)
+        read += len(decoded.samples)
+        if decoded.is_last and not read:
+            raise AudioError(
+                f"{path} has no samples in the stretch asked for. Check the offset and duration."
+            )
+        samples = _mono(path, decoded, channel)
+        if decoded.rate != sample_rate:
+            resampler = resampler or soxr.ResampleStream(decoded.rate, sample_rate, 1, quality="HQ")
+            samples = resampler.resample_chunk(samples, last=decoded.is_last)
+            if decoded.is_last:
+                samples = _filled(samples, math.ceil(read * sample_rate / decoded.rate) - written)
+            written += len(samples)
+        yield Recording(samples, decoded.rate, decoded.samples.shape[1], decoded.file_seconds)
+
+
+def _mono(path: str, decoded: Decoded, channel: int | None) -> Samples:
+    channels = decoded.samples.shape[1]
     if channel is not None and channel >= channels:
         raise AudioError(f"{path} has no channel {channel}. Choose one from 0 to {channels - 1}.")
     if channel is None and channels > 1:
@@ -55,9 +83,7 @@ def load_audio(
         samples = np.ascontiguousarray(decoded.samples[:, channel or 0])
     if not np.isfinite(samples).all():
         raise AudioError(f"{path} is damaged: some samples are NaN or infinite. Write the file again.")
-    if decoded.rate != sample_rate:
-        samples = _resample(samples, decoded.rate, sample_rate, "HQ")
-    return Recording(samples, decoded.rate, channels, decoded.file_seconds)
+    return samples
 
 
 def check_stretch(path: str, file_seconds: float, offset: float, duration: float | None) -> None:
@@ -106,12 +132,15 @@ def trim_silence(samples: Samples) -> Samples:
 
 def stretch(samples: Samples, factor: float, sample_rate: int) -> Samples:
     """Play the clip slower and lower (`factor` above 1) or faster and higher."""
+    if factor == 1:
+        return samples
+    new_rate = sample_rate * factor
     # The two quicker qualities alias or dull the top of the band, which would mark the clip as perturbed.
-    return samples if factor == 1 else _resample(samples, sample_rate, sample_rate * factor, "MQ")
+    stretched = soxr.resample(samples, sample_rate, new_rate, "MQ")
+    return _filled(stretched, math.ceil(len(samples) * new_rate / sample_rate))
 
 
-def _resample(samples: Samples, old_rate: float, new_rate: float, quality: str) -> Samples:
-    resampled = soxr.resample(samples, old_rate, new_rate, quality)
-    # soxr rounds the length. Rounding it up instead agrees with NeMo, and never leaves a clip empty.
-    missing = math.ceil(len(samples) * new_rate / old_rate) - len(resampled)
+def _filled(resampled: Samples, length: int) -> Samples:
+    """soxr rounds the length. Rounding it up instead agrees with NeMo, and never leaves a clip empty."""
+    missing = length - len(resampled)
     return np.concatenate([resampled, np.zeros(missing, np.float32)]) if missing > 0 else resampled

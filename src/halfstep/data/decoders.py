@@ -3,8 +3,11 @@
 import io
 import os
 import re
-from contextlib import nullcontext
-from dataclasses import dataclass
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -18,12 +21,14 @@ from halfstep.errors import AudioError
 
 Samples = NDArray[np.float32]
 
+_BLOCK_FRAMES = 2**20
 _REMEDY = "Restore the file, or leave it out."
 _LOSSY_FORMATS = ("MP3", "OGG")
 _RUN_UP_FRAMES = 32768  # Lossy decoders need earlier frames before their output is exact.
 _COUNT_ALLOWANCE = {"MP3": 2304}  # Encoders differ by a block or two in what they count.
 _MAX_OGG_PAGE_BYTES = 65307
 _OPEN_ENDED_BYTES = 0x7F000000  # Programs that write to a pipe state about 2 or 4 GB for "unknown".
+_LEAST_GAP_SECONDS, _JUMP_SECONDS = 0.05, 10
 _OPEN_ENDED_FRAMES = 2**40
 _STATED_BYTES = re.compile(r"^ *(?:data|SSND|Data Size|riff) *: (\d+) \(should be (\d+)\)", re.M)
 
@@ -35,28 +40,47 @@ class Decoded:
     rate: int
     file_seconds: float | None
     """None if the file does not state its length and was not read to its end."""
+    is_last: bool = True
 
 
 class _UnsupportedError(Exception):
     """libsndfile cannot read this file, but PyAV may."""
 
 
+class _Sound(soundfile.SoundFile):  # type: ignore[misc]
+    """After each read soundfile seeks to where it already is, and that garbles the next MP3 frames."""
+
+    def seekable(self) -> bool:
+        return False
+
+    def can_seek(self) -> bool:
+        return super().seekable()
+
+
 def decode(path: str, offset: float, duration: float | None) -> Decoded:
+    blocks = list(decode_blocks(path, offset, duration))
+    return replace(blocks[-1], samples=np.concatenate([block.samples for block in blocks]))
+
+
+def decode_blocks(path: str, offset: float, duration: float | None) -> Iterator[Decoded]:
+    """The stretch in blocks of bounded size. Damage may show only after some of them."""
     try:
-        with _open(path) as opened:
+        with _open(path) as opened, ExitStack() as stack:
             # Decoders cannot go back in a pipe, and soundfile takes any file named .raw to have no header.
-            is_plain = opened.seekable() and not path.lower().endswith(".raw")
-            file: BinaryIO = opened if is_plain else io.BytesIO(opened.read())
+            file: Any = opened
+            if not opened.seekable() or path.lower().endswith(".raw"):
+                file = stack.enter_context(tempfile.NamedTemporaryFile())
+                shutil.copyfileobj(opened, file)
+                file.seek(0)
             head = file.read(1024)
             if not head:
                 raise AudioError(f"{path} is empty (0 bytes). {_REMEDY}")
             if head.startswith(b"version https://git-lfs"):
                 raise AudioError(f"{path} is a Git LFS pointer, not the audio. Run `git lfs pull`.")
             try:
-                with mp3.muted_decoder if mp3.is_mp3(head) else nullcontext():
-                    return _decode_with_libsndfile(path, file, head, offset, duration)
+                yield from _decode_with_libsndfile(path, file, head, offset, duration)
             except _UnsupportedError as error:
-                return _decode_with_pyav(path, file, str(error), offset, duration)
+                yield from _decode_with_pyav(path, file, str(error), offset, duration)
     except FileNotFoundError:
         raise AudioError(f"{path} does not exist. Correct the path, or put the file there.") from None
     except OSError as error:
@@ -74,18 +98,20 @@ def _open(path: str) -> BinaryIO:
         return cast(BinaryIO, member)
 
 
-def _reopened(path: str, file: object) -> io.BytesIO | MemberFile | bytes:
+def _reopened(file: Any) -> io.BytesIO | MemberFile | bytes:
     """For libsndfile, which needs a position in the file that nothing else moves."""
     if isinstance(file, io.BytesIO):
         return io.BytesIO(file.getvalue())
-    return file.another() if isinstance(file, MemberFile) else os.fsencode(path)
+    return file.another() if isinstance(file, MemberFile) else os.fsencode(file.name)
 
 
 def _decode_with_libsndfile(
     path: str, file: BinaryIO, head: bytes, offset: float, duration: float | None
-) -> Decoded:
+) -> Iterator[Decoded]:
+    quietly = mp3.muted_decoder if mp3.is_mp3(head) else nullcontext()
     try:
-        sound = soundfile.SoundFile(_reopened(path, file))
+        with quietly:
+            sound = _Sound(_reopened(file))
     except soundfile.LibsndfileError:
         raise _UnsupportedError(_kind_of(head)) from None
     with sound:
@@ -99,28 +125,36 @@ def _decode_with_libsndfile(
             raise _truncated(path, frames / rate)
         start = round(min(offset * rate, frames))
         stop = frames if duration is None else start + round(min(duration * rate, frames - start))
-        first = max(0, start - _RUN_UP_FRAMES) if sound.format in _LOSSY_FORMATS else start
-        if not sound.seekable():  # Some telephone codecs, such as GSM.
-            first = 0
-        try:
-            samples = _read(sound, first, stop)
-        except soundfile.LibsndfileError as error:
-            cause = error.error_string.removeprefix("Error : ").rstrip(".")
-            raise AudioError(f"{path} is truncated or damaged ({cause}). {_REMEDY}") from None
-    end = first + len(samples)
-    if end + _COUNT_ALLOWANCE.get(sound.format, 0) < stop and length == "stated":
-        raise _truncated(path, end / rate)
-    return Decoded(samples[start - first :], rate, (end if end < stop else frames) / rate)
+        position = max(0, start - _RUN_UP_FRAMES) if sound.format in _LOSSY_FORMATS else start
+        if not sound.can_seek():  # Some telephone codecs, such as GSM.
+            position = 0
+        seek_to, is_last = position, False
+        while not is_last:
+            count = min(_BLOCK_FRAMES, stop - position)
+            with quietly:
+                samples = _read(path, sound, seek_to, count)
+            wanted = samples[max(0, start - position) :]
+            position, seek_to = position + len(samples), 0
+            if is_short := len(samples) < count:
+                if position + _COUNT_ALLOWANCE.get(sound.format, 0) < stop and length == "stated":
+                    raise _truncated(path, position / rate)
+                frames = position
+            is_last = is_short or position == stop
+            yield Decoded(wanted, rate, frames / rate, is_last)
 
 
-def _read(sound: soundfile.SoundFile, start: int, stop: int) -> Samples:
-    if start == stop:
+def _read(path: str, sound: _Sound, seek_to: int, count: int) -> Samples:
+    if not count:
         return np.empty((0, sound.channels), np.float32)
-    if start:
-        sound.seek(start)
-    if sound.subtype == "PCM_16":  # NumPy scales these more than twice as fast as libsndfile does.
-        return np.multiply(sound.read(stop - start, "int16", always_2d=True), 2.0**-15, dtype=np.float32)
-    return sound.read(stop - start, "float32", always_2d=True)
+    try:
+        if seek_to:
+            sound.seek(seek_to)
+        if sound.subtype == "PCM_16":  # NumPy scales these more than twice as fast as libsndfile does.
+            return np.multiply(sound.read(count, "int16", always_2d=True), 2.0**-15, dtype=np.float32)
+        return sound.read(count, "float32", always_2d=True)
+    except soundfile.LibsndfileError as error:
+        cause = error.error_string.removeprefix("Error : ").rstrip(".")
+        raise AudioError(f"{path} is truncated or damaged ({cause}). {_REMEDY}") from None
 
 
 def _is_truncated(sound: soundfile.SoundFile, file: BinaryIO, head: bytes) -> bool:
@@ -159,10 +193,18 @@ def _kind_of(head: bytes) -> str:
         return "is a WebM or Matroska file"
     if head.startswith(b"NIST_1A") and b"shorten" in head:
         return "is a shorten-compressed SPH file"
+    if (
+        head[8:12] == b"AVI "
+        or head.startswith((b"FLV", b"0&\xb2u", b"\0\0\1\xba"))
+        or head[:377:188] == b"GGG"
+    ):
+        return "is an AVI, FLV, Windows Media or MPEG file"
     return "is damaged, or is not WAV, FLAC, MP3, OGG or SPH audio"
 
 
-def _decode_with_pyav(path: str, file: BinaryIO, kind: str, offset: float, duration: float | None) -> Decoded:
+def _decode_with_pyav(
+    path: str, file: BinaryIO, kind: str, offset: float, duration: float | None
+) -> Iterator[Decoded]:
     try:
         import av
     except ImportError:
@@ -176,42 +218,71 @@ def _decode_with_pyav(path: str, file: BinaryIO, kind: str, offset: float, durat
         with av.open(file, "r", options={"protocol_whitelist": "none"}, metadata_errors="ignore") as media:
             if not media.streams.audio:
                 raise AudioError(f"{path} has no audio track. Check that it is the right file.")
-            return _read_track(path, media, av.AudioResampler(format="fltp"), offset, duration)
+            yield from _read_track(path, media, offset, duration)
     except (av.FFmpegError, ValueError, OSError) as error:
         cause = getattr(error, "strerror", None) or error
         raise AudioError(f"{path} is damaged, or is not audio ({cause}). {_REMEDY}") from None
 
 
-def _read_track(path: str, media: Any, to_float: Any, offset: float, duration: float | None) -> Decoded:
-    track = media.streams.audio[0]
+def _read_track(path: str, media: Any, offset: float, duration: float | None) -> Iterator[Decoded]:
+    # The track that a player would choose.
+    track = max(media.streams.audio, key=lambda each: each.disposition.default in each.disposition)
     is_mp4 = "mp4" in media.format.name
     stated_seconds = _stated_seconds(media, track, is_mp4)
+    origin = track_start = float((track.start_time or 0) * track.time_base)
+    if media.streams.video and media.start_time is not None:  # Times count from the start of the video.
+        origin = min(track_start, media.start_time / 1e6)
+    file_seconds = stated_seconds and stated_seconds + track_start - origin
     # Only MP4 stamps its packets to the sample. Other containers are decoded from their start.
     seeks = is_mp4 and stated_seconds is not None and 2 < offset < stated_seconds
-    origin = track.start_time or 0
     if seeks:
-        media.seek(origin + int((offset - 1) / track.time_base), stream=track)
+        media.seek(int((origin + offset - 1) / track.time_base), stream=track)
     pieces: list[Samples] = []
-    position = rate = 0
+    end = rate = held = 0
+    for position, piece, rate in _placed_pieces(media, track, origin, offset if seeks else 0):
+        start, end = round(offset * rate), position + len(piece)
+        stop = np.inf if duration is None else start + round(duration * rate)
+        if held >= _BLOCK_FRAMES:
+            yield Decoded(np.concatenate(pieces), rate, file_seconds, is_last=False)
+            pieces, held = [], 0
+        wanted = piece[max(0, start - position) : int(min(len(piece), max(0, stop - position)))]
+        if len(wanted) or not pieces:
+            pieces.append(wanted)
+            held += len(wanted)
+        if end >= stop:
+            yield Decoded(np.concatenate(pieces), rate, file_seconds)
+            return
+    if not pieces:
+        raise AudioError(f"{path} is damaged: none of its audio can be decoded. {_REMEDY}")
+    if stated_seconds is not None and end / rate < stated_seconds - 0.5:
+        raise _truncated(path, end / rate)
+    yield Decoded(np.concatenate(pieces), rate, end / rate)
+
+
+def _placed_pieces(
+    media: Any, track: Any, origin: float, sought: float
+) -> Iterator[tuple[int, Samples, int]]:
+    """Each piece of the track with its position and rate. Where a video has no sound, they are silence."""
+    import av
+
+    to_float, position, rate = av.AudioResampler(format="fltp"), 0, 0
+    has_video = bool(media.streams.video)
+    # In a broadcast, or in a damaged file, the clock may jump although no time passes.
+    latest = 0 if media.format.flags & av.format.Flags.ts_discont.value else (media.duration or 0) / 1e6
     for frame in media.decode(track):
         if not rate:
             rate = frame.sample_rate
-            position = round((frame.pts - origin) * track.time_base * rate) if seeks else 0
-            start = round(offset * rate)
-            stop = np.inf if duration is None else start + round(duration * rate)
+            position = round(min(frame.time - origin, sought) * rate) if sought else 0
+        gap = frame.time - origin - position / rate if has_video and frame.time is not None else 0
+        if gap < -_JUMP_SECONDS or (gap > _JUMP_SECONDS and frame.time - origin > latest):
+            origin += gap
+        elif gap > _LEAST_GAP_SECONDS:
+            for missing in range(round(gap * rate), 0, -rate):
+                yield position, np.zeros((min(missing, rate), frame.layout.nb_channels), np.float32), rate
+                position += min(missing, rate)
         for converted in to_float.resample(frame):
-            piece = converted.to_ndarray().T
-            wanted = piece[max(0, start - position) : int(min(len(piece), max(0, stop - position)))]
-            if len(wanted) or not pieces:
-                pieces.append(wanted)
-            position += len(piece)
-        if position >= stop:
-            return Decoded(np.concatenate(pieces), rate, stated_seconds)
-    if not pieces:
-        raise AudioError(f"{path} is damaged: none of its audio can be decoded. {_REMEDY}")
-    if stated_seconds is not None and position / rate < stated_seconds - 0.5:
-        raise _truncated(path, position / rate)
-    return Decoded(np.concatenate(pieces), rate, position / rate)
+            yield position, converted.to_ndarray().T, rate
+            position += converted.samples
 
 
 def _stated_seconds(media: Any, track: Any, is_mp4: bool) -> float | None:

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import repeat
 
-from halfstep.data.audio import Recording, load_audio
+from halfstep.data.audio import Recording, stream_audio
 from halfstep.data.corpus import cut_short_warning, is_cut_short
 from halfstep.data.decoders import Samples
 from halfstep.data.manifest import Utterance
@@ -41,11 +41,7 @@ def hear(utterance: Utterance, rate: int, hop: int, channel: int | None) -> Iter
 
     def blocks() -> Iterator[Samples]:
         nonlocal source
-        for source in [
-            load_audio(
-                utterance.path, rate, offset=utterance.offset, duration=utterance.duration, channel=channel
-            )
-        ]:
+        for source in stream_audio(utterance.path, rate, utterance.offset, utterance.duration, channel):
             yield source.samples
 
     try:
