@@ -2,6 +2,7 @@ import copy
 import io
 import json
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -120,6 +121,15 @@ def test_joined_frames_are_where_those_of_the_whole_recording_are(model, talk):
     joined = model.log_probs(talk[0]).argmax(1)
     assert len(joined) == len(whole) == model.network.frames_for(len(wave))
     assert (joined == whole).float().mean() > 0.98 > (joined[1:] == whole[:-1]).float().mean() + 0.1
+
+
+@pytest.mark.parametrize("family", ["jasper", "conformer"])
+def test_every_stride_gives_the_frames_of_the_whole_at_any_batch_size(family, talk, tmp_path):
+    model = halfstep.load(Path(__file__).parents[1] / "formats/v1" / family, device="cpu")
+    soundfile.write(tmp_path / "talk.wav", soundfile.read(talk[0], frames=61 * RATE + 77)[0], RATE)
+    assert len(model.log_probs(tmp_path / "talk.wav")) == model.network.frames_for(61 * RATE + 77)
+    alone, together = (model.transcribe(tmp_path / "talk.wav", batch_size=size)[0] for size in (1, 32))
+    assert alone.text == together.text
 
 
 def test_times_are_right_to_the_end_of_a_long_recording(model, talk):
