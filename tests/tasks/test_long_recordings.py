@@ -2,7 +2,6 @@ import copy
 import io
 import json
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -123,13 +122,13 @@ def test_joined_frames_are_where_those_of_the_whole_recording_are(model, talk):
     assert (joined == whole).float().mean() > 0.98 > (joined[1:] == whole[:-1]).float().mean() + 0.1
 
 
-@pytest.mark.parametrize("family", ["jasper", "conformer"])
-def test_every_stride_gives_the_frames_of_the_whole_at_any_batch_size(family, talk, tmp_path):
-    model = halfstep.load(Path(__file__).parents[1] / "formats/v1" / family, device="cpu")
+@pytest.mark.parametrize("family", ["citrinet_bpe", "conformer_old", "fastconformer_bpe"])
+def test_every_stride_gives_the_frames_of_the_whole_at_any_batch_size(shared, family, talk, tmp_path):
+    model = halfstep.load(shared / "nemo/models" / family / "model.nemo", device="cpu")
     soundfile.write(tmp_path / "talk.wav", soundfile.read(talk[0], frames=61 * RATE + 77)[0], RATE)
     assert len(model.log_probs(tmp_path / "talk.wav")) == model.network.frames_for(61 * RATE + 77)
     alone, together = (model.transcribe(tmp_path / "talk.wav", batch_size=size)[0] for size in (1, 32))
-    assert alone.text == together.text
+    assert alone.text == together.text != ""
 
 
 def test_times_are_right_to_the_end_of_a_long_recording(model, talk):
