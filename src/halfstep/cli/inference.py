@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from halfstep.tasks.transcript import Transcript
 
 Precision = Annotated[
-    Literal["auto", "fp32", "bf16", "fp16", "fp64"] | None,
-    Option(help="Default: fp32. auto is the fastest safe type for the device."),
+    Literal["auto", "fp32", "bf16", "fp16", "fp64", "int8"] | None,
+    Option(help="Default: fp32. auto is the fastest safe type for the device; int8 is for CPUs."),
 ]
 
 
