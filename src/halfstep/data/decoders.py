@@ -265,7 +265,8 @@ def _placed_pieces(
     """Each piece of the track with its position and rate. Where a video has no sound, they are silence."""
     import av
 
-    to_float, position, rate = av.AudioResampler(format="fltp"), 0, 0
+    to_float: Any = av.AudioResampler(format="fltp")
+    position = rate = 0
     has_video = bool(media.streams.video)
     # In a broadcast, or in a damaged file, the clock may jump although no time passes.
     latest = 0 if media.format.flags & av.format.Flags.ts_discont.value else (media.duration or 0) / 1e6
