@@ -37,14 +37,14 @@ def find_start(
         if checkpoint
         else _read_init(config, config.init, tokenizer, edges)
     )
-    kind = "sentencepiece" if isinstance(start.vocabulary, SentencePieceVocabulary) else "characters"
+    own_kind = "sentencepiece" if isinstance(start.vocabulary, SentencePieceVocabulary) else "characters"
+    kind = own_kind if start.vocabulary else config.vocabulary.kind
     return settle(config, start.network.config, kind, loaded.document, changes_edges=changes_edges), start
 
 
 def _read_init(draft: CtcConfig, init: str, tokenizer: Source | None, edges: str | None) -> Start:
     style = next((style for style, meant in FEATURE_STYLES.items() if meant == edges), None)
-    start = Start(
-        *read_model(find_model(init), tokenizer, style, needs_tokenizer=not draft.vocabulary.is_decided)
-    )
+    needs_tokenizer = not draft.vocabulary.is_decided
+    network, vocabulary = read_model(find_model(init), tokenizer, style, needs_tokenizer=needs_tokenizer)
     say(f"starting from the weights of {init}, with a new optimizer and schedule")
-    return start
+    return Start(network, vocabulary if vocabulary.symbols else None)

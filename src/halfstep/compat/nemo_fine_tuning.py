@@ -1,6 +1,7 @@
 """Translating the keys that start a run from a trained model, and those that freeze parts of it."""
 
 from halfstep.compat.nemo_translation import OFF, SWITCHED_OFF, Block
+from halfstep.config.ctc import FreezeConfig
 
 _STARTS = (
     "init",
@@ -40,7 +41,7 @@ def translate_start(root: Block, model: Block) -> None:
 
 def translate_freezing(root: Block, model: Block) -> None:
     """`freeze` is halfstep's own section, which NeMo's files may have too."""
-    root.child("freeze").copy("freeze", {"encoder": "encoder", "batch_norm": "batch_norm"})
+    root.child("freeze").copy("freeze", {name: name for name in FreezeConfig.model_fields})
     if model.peek("freeze_updates.enabled") in OFF:
         model.ignore("freeze_updates", SWITCHED_OFF)
     elif model.take("freeze_updates") and model.peek("freeze_updates.modules") == {"encoder": -1}:

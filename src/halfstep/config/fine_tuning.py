@@ -6,11 +6,13 @@ from typing import Any
 from halfstep import messages
 from halfstep.config.ctc import CtcConfig, CtcModelConfig
 from halfstep.config.document import Document, Problem, assign, lookup, walk
+from halfstep.config.features import FeatureConfig
 from halfstep.config.training import ScheduleConfig
 from halfstep.config.validation import shown, validate
 
 _ADJUSTABLE = {
     *("dropout", "input_dropout", "position_dropout", "attention_dropout"),
+    *("activation_dropout", "output_dropout", "gradient_scale"),
     *("layer_drop", "layer_drop_mode", "layer_drop_from"),
     *("dither", "init", "head_init", "loss_per"),
 }
@@ -40,6 +42,10 @@ def settle(
     if _outline(encoder) != _outline(other):
         differences[draft.spelling("model.encoder")] = f"{_outline(other)}, not {_outline(encoder)}"
         del asked["encoder"]
+    if _takes_waveform(encoder) != _takes_waveform(other):
+        inputs = ["mel features", "the waveform"][:: -1 if _takes_waveform(other) else 1]
+        differences[draft.spelling("model.features")] = ", not ".join(inputs)
+        del asked["features"]
     for key, value in walk(asked):
         if isinstance(value, dict | list) or value == lookup(values, key):
             continue
@@ -63,7 +69,11 @@ def settle(
                 "the config names another or --new-vocabulary is given"
             )
         vocabulary = vocabulary.model_copy(update={"kind": vocabulary_kind})
-    settled = CtcConfig(**{**dict(draft), "model": values, "vocabulary": vocabulary, "schedule": schedule})
+    freeze = draft.freeze
+    if freeze.extractor is None and _takes_waveform(other):
+        freeze = freeze.model_copy(update={"extractor": True})
+    changes = {"model": values, "vocabulary": vocabulary, "schedule": schedule, "freeze": freeze}
+    settled = CtcConfig(**dict(draft) | changes)
     return settled.spelled_as(draft.spellings)
 
 
@@ -83,10 +93,14 @@ def _asked_for(draft: CtcConfig, trained: dict[str, Any], document: Document) ->
         lookup(wishes, "encoder.layers") and lookup(wishes, "encoder.width")
     ):
         del model["encoder"]  # the config describes one of its own
+        if _takes_waveform(wishes["encoder"]) != _takes_waveform(trained["encoder"]):
+            del model["features"]
     elif lookup(wishes, "encoder.kind") not in (None, model["encoder"]["kind"]):
         kind = _outline(model["encoder"])
         text = f"these settings are for another kind of encoder than {draft.init} has ({kind}). Remove them."
         raise document.error([Problem(draft.spelling("model.encoder"), text)])
+    elif _takes_waveform(model["encoder"]) and isinstance(features := wishes.get("features"), dict):
+        wishes = wishes | {"features": _without_mel_settings(features, draft)}
     values = {**draft.model_dump(), "model": model}
     for key, value in walk({"model": wishes}):
         if not isinstance(value, dict):
@@ -94,7 +108,26 @@ def _asked_for(draft: CtcConfig, trained: dict[str, Any], document: Document) ->
     return validate(CtcConfig, values, document, draft.spellings).model.model_dump(mode="json")
 
 
+def _without_mel_settings(features: dict[str, Any], draft: CtcConfig) -> dict[str, Any]:
+    kept = {
+        key: value
+        for key, value in features.items()
+        if key not in FeatureConfig.model_fields
+        or key == "sample_rate"
+        or (key == "normalize" and isinstance(value, bool))
+    }
+    if kept != features:
+        messages.note(f"the settings of mel features have no effect, as {draft.init} takes the waveform")
+    return kept
+
+
+def _takes_waveform(encoder: dict[str, Any]) -> bool:
+    return encoder.get("kind") == "wav2vec2"
+
+
 def _outline(encoder: dict[str, Any]) -> str:
     """Encoders whose outlines agree have the same keys."""
+    if _takes_waveform(encoder):
+        return f"wav2vec 2.0 with {messages.counted(len(encoder['extractor']['layers']), 'convolution')}"
     blocks = encoder.get("blocks")
     return f"{messages.counted(len(blocks), 'block')} of the Jasper family" if blocks else "a Conformer"

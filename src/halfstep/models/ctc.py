@@ -81,3 +81,12 @@ class CtcNetwork(nn.Module):
         """Of a forward pass from features with this layout."""
         outputs = sum(self.encoder.frames_for(frames) for frames in layout.lengths.tolist())
         return self.encoder.flops(layout) + self.head.flops(outputs)
+
+    def training_flops(self, layout: PackedLayout) -> int:
+        """The gradients of a layer's input and of its weights each cost one more forward pass."""
+        encoder, forward = self.encoder, self.flops(layout)
+        if not any(weight.requires_grad for weight in encoder.parameters()):
+            return 2 * forward - encoder.flops(layout)
+        if isinstance(encoder, Wav2Vec2Encoder) and encoder.extractor.is_frozen:
+            return 3 * forward - 2 * encoder.extractor.flops(layout)
+        return 3 * forward

@@ -52,8 +52,7 @@ class CtcTask:
     def _forward(self, batch: SpeechBatch, dtype: torch.dtype) -> tuple[Tensor, PackedLayout, Tensor]:
         with phase("features"):
             features, layout = self.model.features.packed(batch.waves)
-            features = batch.masks.apply(features)
-        log_probs, layout = self.model.log_probs(features, layout, dtype)
+        log_probs, layout = self.model.log_probs(features, layout, dtype, batch.masks)
         losses = ctc_losses(log_probs, layout, batch.tokens)
         if self.config.model.loss_per == "utterance_token":
             losses = losses / layout.on_device(np.array([max(len(tokens), 1) for tokens in batch.tokens]))
@@ -63,10 +62,8 @@ class CtcTask:
         return self._forward(batch, dtype)[2].sum()
 
     def flops(self, batch: SpeechBatch) -> int:
-        """The gradients of a layer's input and of its weights each cost one more forward pass."""
         layout = PackedLayout([self.model.features.frames_for(len(wave)) for wave in batch.waves])
-        forward = self.model.flops(layout)
-        return 2 * forward - self.model.encoder.flops(layout) if self.config.freeze.encoder else 3 * forward
+        return self.model.training_flops(layout)
 
     def score(self, batch: SpeechBatch) -> Score:
         # In the weights' own type, so that the result equals that of evaluating the checkpoint.

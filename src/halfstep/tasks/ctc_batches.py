@@ -15,7 +15,7 @@ from halfstep.data.plan import Draw
 from halfstep.data.transcripts import alignment_fault, frames_needed
 from halfstep.data.vocabulary import Vocabulary
 from halfstep.models.ctc import CtcNetwork
-from halfstep.nn.masks import Masks, draw_masks
+from halfstep.nn.masks import Masks
 from halfstep.tasks.speech_feed import ClipSource
 from halfstep.tasks.task import MicroBatch
 
@@ -58,8 +58,7 @@ class CtcLoader:
             sets.append(set_name)
         masks = Masks([])
         if self.augmenter and waves:
-            lengths = [self.network.features.frames_for(len(wave)) for wave in waves]
-            masks = draw_masks(self.config.augment.masks, lengths, features.width, rng)
+            masks = self.network.draw_masks(self.config.augment.masks, list(map(len, waves)), rng)
         return SpeechBatch(
             seed=draw.seed,
             count=loss_count(transcripts, self.config.model.loss_per),

@@ -9,6 +9,7 @@ from halfstep.config.ctc import FreezeConfig
 from halfstep.data.vocabulary import Vocabulary
 from halfstep.messages import counted, note, say
 from halfstep.models.ctc import CtcNetwork
+from halfstep.models.wav2vec2 import Wav2Vec2Encoder
 from halfstep.nn.norms import BatchNorm
 
 
@@ -17,11 +18,14 @@ class Start:
     """The model that a run starts from."""
 
     network: CtcNetwork
-    vocabulary: Vocabulary
+    vocabulary: Vocabulary | None
+    """None if the model is only pre-trained."""
 
     def report(self, vocabulary: Vocabulary) -> None:
         symbols, shared = len(vocabulary.symbols), len(self._shared_classes(vocabulary)) - 1
-        if vocabulary.symbols == self.vocabulary.symbols:
+        if self.vocabulary is None:
+            say(f"vocabulary: {counted(symbols, 'symbol')}, with a new output layer")
+        elif vocabulary.symbols == self.vocabulary.symbols:
             say(f"vocabulary: the model's own {counted(symbols, 'symbol')}")
         else:
             say(
@@ -41,10 +45,14 @@ class Start:
 
     def _shared_classes(self, vocabulary: Vocabulary) -> dict[int, int]:
         """For each class of `vocabulary` that the trained model has too, its number there."""
+        if self.vocabulary is None:
+            return {}
         old, new = self.vocabulary.symbols, vocabulary.symbols
         if old == new:  # which may list a symbol twice
             return {number: number for number in range(len(new) + 1)}
         numbers = {_written(symbol): number for number, symbol in reversed(list(enumerate(old)))}
+        # A model that writes capitals knows the same sounds as text in small letters.
+        numbers = {symbol.swapcase(): number for symbol, number in numbers.items()} | numbers
         shared = {number: numbers[_written(s)] for number, s in enumerate(new) if _written(s) in numbers}
         return shared | {len(new): len(old)}
 
@@ -56,16 +64,22 @@ def _written(symbol: str) -> str:
 
 def freeze(network: CtcNetwork, config: FreezeConfig) -> None:
     """A frozen norm uses its running statistics and keeps them. Dropout still applies."""
-    if not (config.encoder or config.batch_norm):
-        return
-    norms = [module for module in network.encoder.modules() if isinstance(module, BatchNorm)]
-    for norm in norms:
+    encoder, frozen = network.encoder, []
+    norms = [module for module in encoder.modules() if isinstance(module, BatchNorm)]
+    for norm in norms if config.encoder or config.batch_norm else []:
         norm.requires_grad_(False).is_frozen = True
     if config.encoder:
-        network.encoder.requires_grad_(False)
-    elif not norms:
+        encoder.requires_grad_(False)
+        frozen.append("the encoder")
+    elif config.batch_norm and norms:
+        frozen.append(counted(len(norms), "batch norm"))
+    elif config.batch_norm:
         note("freeze.batch_norm has no effect, as the model has no batch norms")
-        return
-    learning = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
-    frozen = "the encoder" if config.encoder else counted(len(norms), "batch norm")
-    say(f"frozen: {frozen}, which leaves {learning:,} parameters to train")
+    if config.extractor and isinstance(encoder, Wav2Vec2Encoder):
+        encoder.extractor.requires_grad_(False)
+        frozen.append("the extractor")
+    elif config.extractor:
+        note("freeze.extractor has no effect, as only wav2vec 2.0 has an extractor")
+    if frozen:
+        learning = sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
+        say(f"frozen: {frozen[0]}, which leaves {learning:,} parameters to train")
