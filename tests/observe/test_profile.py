@@ -108,6 +108,16 @@ def test_gives_way_to_another_profiler(said):
     assert [event.name for event in other.events()].count("aten::linear") == 2
 
 
+def test_gives_way_to_a_profiler_that_is_warming_up():
+    model = nn.Sequential(nn.Linear(3, 3))
+    with torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=1, active=1)) as other:
+        assert record(model, lambda: model(torch.ones(2, 3))) is None
+        other.step()
+        model(torch.ones(2, 3))
+    assert "aten::linear" in [event.name for event in other.events()]
+    assert record(model, lambda: model(torch.ones(2, 3))).flops == 36
+
+
 def test_prints_nothing():
     """In a process of its own, since Kineto reads its settings once."""
     code = """

@@ -1,5 +1,6 @@
 """Recording steps with PyTorch's profiler, or marking them for Nsight."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,9 +20,17 @@ _SILENT = "6"
 """Above the level at which Kineto announces each start and stop."""
 
 
+def _is_one_warming_up() -> bool:
+    """PyTorch has no flag for a profiler that is prepared but not started, and crashes if another cuts in."""
+    return any(
+        type(each) is profiler.profile and getattr(each, "entered", False) and each.kineto_results is None
+        for each in gc.get_referrers(profiler.profile)
+    )
+
+
 def _is_taken() -> bool:
     """PyTorch runs one profiler at a time, whatever the thread, and a second would end the first."""
-    is_taken = torch._C._autograd._profiler_enabled() or profiler._is_profiler_enabled
+    is_taken = torch._C._autograd._profiler_enabled() or profiler._is_profiler_enabled or _is_one_warming_up()
     if is_taken:
         note("another PyTorch profiler is running, so halfstep takes no profile of its own")
     return is_taken
