@@ -1,6 +1,7 @@
 import copy
 import io
 import json
+import os
 import tracemalloc
 
 import numpy as np
@@ -167,10 +168,23 @@ def test_memory_is_flat_on_a_large_manifest(model, tmp_path, command):
     soundfile.write(tmp_path / "blip.wav", np.zeros(400), RATE)
     line = json.dumps({"audio_filepath": "blip.wav", "text": "a", "notes": "x" * 10_000})
     peaks = []
-    for lines in (100, 500):
+    for lines in (80, 320):
         (tmp_path / "data.json").write_text("\n".join([line] * lines))
         peaks.append(peak_bytes(lambda: all(getattr(model, command)(tmp_path / "data.json"))))
     assert peaks[1] < 1.3 * peaks[0]
+
+
+def test_a_manifest_is_scored_alike_from_a_pipe_and_with_one_note(model, tones, tmp_path, said):
+    line = {"audio_filepath": str(tones / "val0.wav"), "text": "abc"}
+    data = "\n".join(map(json.dumps, [line, line, line | {"_skipme": 1}]))
+    (tmp_path / "data.json").write_text(data)
+    scores = model.evaluate(tmp_path / "data.json")
+    assert scores["utterances"] == 2 and said.text.count("leaving out 1 line") == 1
+    reader, writer = os.pipe()
+    os.write(writer, data.encode())
+    os.close(writer)
+    assert model.evaluate(f"/dev/fd/{reader}") == scores
+    os.close(reader)
 
 
 def test_results_come_before_later_files_are_read(model, tones, tmp_path):

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from halfstep.data.audio import find_audio
-from halfstep.data.manifest import EXPECTED_FORM, Utterance, iter_manifest, looks_like_manifest
+from halfstep.data.manifest import EXPECTED_FORM, Utterance, iter_lines, iter_manifest, looks_like_manifest
 from halfstep.errors import UserError
 
 Source = str | os.PathLike[str]
@@ -42,18 +43,11 @@ def is_manifest(path: str) -> bool:
 
 def scored_utterances(manifests: list[str]) -> tuple[int, Iterator[Utterance]]:
     """How many lines there are, and the lines. All faults are found first, but no line is kept in memory."""
-    count, faults = 0, []
-    parts: list[Iterable[Utterance]] = []
-    for manifest in manifests:
-        try:
-            if Path(manifest).is_fifo():  # It can be read only once.
-                parts.append(lines := list(iter_manifest(manifest, need_text=True)))
-                count += len(lines)
-            else:
-                count += sum(1 for _ in iter_manifest(manifest, need_text=True))
-                parts.append(iter_manifest(manifest, need_text=True))
-        except UserError as error:
-            faults.append(str(error))
-    if faults or not count:
-        raise UserError("\n".join(faults) or "there is nothing to score. Give at least one manifest.")
-    return count, chain.from_iterable(parts)
+    read = partial(iter_lines, manifests, need_text=True, heed_skips=True)
+    piped = list(read()) if any(Path(manifest).is_fifo() for manifest in manifests) else []  # Readable once.
+    if not (count := len(piped) or sum(1 for _ in read())):
+        raise UserError(
+            "there is nothing to score. Give at least one manifest with a line that is not skipped."
+        )
+    # Stopping at the count keeps the second reading from repeating the notes of the first.
+    return count, (line.utterance() for line in piped or islice(read(), count))
