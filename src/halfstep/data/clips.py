@@ -5,6 +5,7 @@ import math
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from halfstep.data.manifest import Line, Utterance
 from halfstep.data.paths import PathResolver
 from halfstep.data.plan import Integers
 
-_ROWS_AT_ONCE = 4096
+_LINES_AT_ONCE, _ROWS_AT_ONCE = 128, 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +34,10 @@ class _Strings:
     def __init__(self) -> None:
         self._bytes, self._bounds = bytearray(), array("q", [0])
 
-    def append(self, text: str) -> None:
-        self._bytes += text.encode("utf-8", "surrogatepass")
-        self._bounds.append(len(self._bytes))
+    def extend(self, texts: Iterable[str]) -> None:
+        encoded = [text.encode("utf-8", "surrogatepass") for text in texts]
+        self._bounds.extend(accumulate(map(len, encoded), initial=self._bounds.pop()))
+        self._bytes += b"".join(encoded)
 
     def __getitem__(self, row: int) -> str:
         return self._bytes[self._bounds[row] : self._bounds[row + 1]].decode("utf-8", "surrogatepass")
@@ -49,14 +51,17 @@ class LineTable:
         self.numbers, self.offsets, self.durations = array("i"), array("d"), array("d")
         self.place_of = array("i")
         places: dict[tuple[PathResolver, int, str | None], int] = {}
-        for resolver, entry, tar, number, record, audio, offset, duration, text in lines:
-            self.audio.append(audio)
-            self.texts.append(text or "")
-            self.speakers.append(_speaker(record))
-            self.numbers.append(number)
-            self.offsets.append(math.nan if record.get("offset") is None else offset)
-            self.durations.append(duration or 0.0)
-            self.place_of.append(places.setdefault((resolver, entry, tar), len(places)))
+        waiting = iter(lines)
+        while some := list(islice(waiting, _LINES_AT_ONCE)):
+            _, _, _, numbers, records, audio, offsets, durations, texts = zip(*some, strict=True)
+            self.audio.extend(audio)
+            self.texts.extend([text or "" for text in texts])
+            self.speakers.extend(map(_speaker, records))
+            self.numbers.extend(numbers)
+            stated = zip(records, offsets, strict=True)
+            self.offsets.extend([math.nan if record.get("offset") is None else at for record, at in stated])
+            self.durations.extend([duration or 0.0 for duration in durations])
+            self.place_of.extend([places.setdefault(line[:3], len(places)) for line in some])
         self.places = list(places)
         """Each line's manifest, that one's position among those that were named, and its archive."""
 
@@ -130,7 +135,6 @@ def spread(count: int, most: int) -> Integers:
 
 
 def _speaker(record: dict[str, Any]) -> str:
-    for key in ("speaker", "speaker_id"):
-        if (speaker := record.get(key)) is not None and speaker != "":
-            return str(speaker)
-    return ""
+    if (speaker := record.get("speaker")) is None or speaker == "":
+        speaker = record.get("speaker_id")
+    return "" if speaker is None else str(speaker)

@@ -7,7 +7,7 @@ from pathlib import PurePath
 
 import numpy as np
 
-from halfstep.data.clips import Clips
+from halfstep.data.clips import Clip, Clips, spread
 from halfstep.data.plan import Integers
 from halfstep.errors import UserError
 from halfstep.messages import counted, note
@@ -24,7 +24,8 @@ def hold_out(clips: Clips, share: float) -> tuple[Clips, Clips]:
         raise UserError("one training clip is too few to hold any out for validation. Give --val MANIFEST.")
     wanted = min(max(round(share * len(clips)), 1), len(clips) - 1)
     speakers: dict[str, int] = {}
-    speaker_of = np.array([speakers.setdefault(_speaker(clips, row), len(speakers)) for row in _rows(clips)])
+    rows = map(int, clips.rows)
+    speaker_of = np.array([speakers.setdefault(_speaker(clips, row), len(speakers)) for row in rows])
     sizes = np.bincount(speaker_of).tolist()
 
     chosen, held = [], 0
@@ -36,14 +37,11 @@ def hold_out(clips: Clips, share: float) -> tuple[Clips, Clips]:
     is_held = np.isin(speaker_of, chosen)
     how = f"all those of {len(chosen):,} of the {len(speakers):,} speakers"
     if held < wanted / 2:
-        is_held = np.isin(np.arange(len(clips)), _ranked(_name(clips, row) for row in _rows(clips))[:wanted])
+        singles = _ranked(map(_name, clips))[:wanted] if clips.were_opened else spread(len(clips), wanted)
+        is_held = np.isin(np.arange(len(clips)), singles)
         how = "there are too few speakers to hold out whole ones, so new voices may score worse"
     note(f"holding out {counted(int(is_held.sum()), 'training clip')} for validation: {how}")
     return clips.take(np.flatnonzero(~is_held)), clips.take(np.flatnonzero(is_held))
-
-
-def _rows(clips: Clips) -> Iterable[int]:
-    return map(int, clips.rows)
 
 
 def _speaker(clips: Clips, row: int) -> str:
@@ -55,19 +53,11 @@ def _speaker(clips: Clips, row: int) -> str:
         return ""
     if clips.were_opened:
         return str(PurePath(table.line(row).utterance().path).parent)
-    return _as_written(clips, row)[0]
+    return table.audio[row].replace("\\", "/").rpartition("/")[0]  # seeking every file would take too long
 
 
-def _name(clips: Clips, row: int) -> str:
-    if not clips.were_opened:
-        return f"{_as_written(clips, row)[2]} {clips.table.offsets[row]}"
-    utterance = clips.table.line(row).utterance()
-    return f"{PurePath(utterance.path).name} {utterance.offset} {utterance.text}"
-
-
-def _as_written(clips: Clips, row: int) -> tuple[str, str, str]:
-    """Folder, slash and name. Seeking every file of a large split would take too long."""
-    return clips.table.audio[row].replace("\\", "/").rpartition("/")
+def _name(clip: Clip) -> str:
+    return f"{PurePath(clip.utterance.path).name} {clip.utterance.offset} {clip.utterance.text}"
 
 
 def _ranked(names: Iterable[str]) -> Integers:

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from pydantic_core import from_json
+
 from halfstep.data.paths import PathResolver
 from halfstep.data.patterns import expand
 from halfstep.data.shards import Shards
@@ -244,12 +246,23 @@ def _wrong_form(head: bytes, encoding: str) -> str | None:
 
 
 def _parse_record(line: str) -> dict[str, Any]:
+    try:
+        record = from_json(line, cache_strings="keys")
+    except (ValueError, TypeError):
+        record = _parse_leniently(line)
+    if not isinstance(record, dict):
+        raise _LineError("not a JSON object", _shown(record))
+    return record
+
+
+def _parse_leniently(line: str) -> Any:
+    """Python's parser is several times slower, but takes a raw tab in a string and explains a fault."""
     if not line.isascii() and (stray := _SURROGATE.search(line)):
         byte = ord(stray[0]) & 0xFF
         cause = "not UTF-8, but an encoding such as Windows-1252 or Latin-1; save the file as UTF-8"
         raise _LineError(cause, f"byte 0x{byte:02X} at column {stray.start() + 1}")
     try:
-        record = _parse_json(line)
+        return _parse_json(line)
     except json.JSONDecodeError as error:
         cause = "not valid JSON"
         if "escape" in error.msg:
@@ -257,16 +270,13 @@ def _parse_record(line: str) -> dict[str, Any]:
         raise _LineError(cause, f"{error.msg.removesuffix(' at')} at column {error.colno}") from None
     except (RecursionError, ValueError):
         raise _LineError("nested too deeply, or with a number of thousands of digits") from None
-    if not isinstance(record, dict):
-        raise _LineError("not a JSON object", _shown(record))
-    return record
 
 
 def _audio_path(record: dict[str, Any]) -> str:
     for key in AUDIO_KEYS:
         if (path := record.get(key)) is None:
             continue
-        if not isinstance(path, str) or not path.strip() or _NEVER_IN_PATHS.search(path):
+        if not isinstance(path, str) or not path.strip() or _has_forbidden_character(path):
             raise _LineError(f'"{key}" must be the path of one file', _shown(path))
         if "://" in path and re.match(r"\w{2,}://", path):
             raise _LineError(f'"{key}" is a URL; download the file and give its path', _shown(path))
@@ -274,8 +284,14 @@ def _audio_path(record: dict[str, Any]) -> str:
     raise _LineError('no "audio_filepath"', f"it has {_shown(list(record))}")
 
 
+def _has_forbidden_character(path: str) -> bool:
+    return "\0" in path if path.isascii() else _NEVER_IN_PATHS.search(path) is not None
+
+
 def _seconds(record: dict[str, Any], key: str) -> float | None:
     value = record.get(key)
+    if type(value) is float and 0 <= value < _MAX_SECONDS:
+        return value
     if value is None or value == "":
         return None
     try:
