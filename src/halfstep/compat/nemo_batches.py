@@ -15,6 +15,8 @@ def translate_batches(block: Block, section: str, buckets: int) -> None:
     block.ignore(f"{_LHOTSE_KEYS} bucketing_batch_size", SWITCHED_OFF)
     uses_lhotse = block.peek("use_lhotse") not in OFF
     given = [name for name in _LHOTSE_KEYS.split() if block.peek(name) not in OFF]
+    if uses_lhotse and (given or block.peek("tarred_audio_filepaths") not in OFF):
+        block.take("use_lhotse")
     # NeMo would pass over these without use_lhotse, but they are plainly meant if typed or the only size.
     if not (uses_lhotse or block.peek("batch_size") is None or any(map(block.is_overridden, given))):
         block.ignore(" ".join(given), "use_lhotse is off, so NeMo does not read it either")
