@@ -4,10 +4,13 @@ import torch.nn.functional as F
 from helpers import assert_all_close, relative_error, with_gradients
 
 from halfstep.kernels import machine
+from halfstep.kernels.convolution import convolve
+from halfstep.kernels.layout import PackedLayout
 from halfstep.kernels.norm import gelu
 from halfstep.kernels.prepared import prepared
+from halfstep.kernels.spectral import SpectralConvolution
 
-SHAPES = [(1, 64, 64, 1, 1), (13, 100, 70, 1, 1), (500, 192, 130, 3, 2), (31, 600, 65, 2, 3)]
+SHAPES = [(1, 64, 64, 1, 1), (13, 100, 70, 1, 1), (500, 192, 130, 3, 2), (3, 70, 65, 3, 2), (13, 64, 64, 3, 2), (31, 64, 64, 4, 2), (31, 600, 65, 2, 3)]
 """Rows, inputs, outputs, taps and stride."""
 
 
@@ -21,7 +24,7 @@ def seeded():
 
 
 @pytest.mark.parametrize("slow_blas", [False, True])
-@pytest.mark.parametrize(("form", "tolerance"), [(torch.float32, 1e-6), ("int8", 0.02)])
+@pytest.mark.parametrize(("form", "tolerance"), [(torch.float32, 3e-6), ("int8", 0.02)])
 def test_prepared_weights_convolve(build, monkeypatch, slow_blas, form, tolerance):
     monkeypatch.setattr(machine, "has_slow_blas", lambda: slow_blas)
     for rows, inputs, outputs, taps, stride in SHAPES:
@@ -72,3 +75,12 @@ def test_gelu_and_its_gradient_are_exact(build):
     x = torch.linspace(-12, 12, 3700).view(100, 37)
     for ours, exact in zip(with_gradients(gelu, x), with_gradients(F.gelu, x.double()), strict=True):
         assert (ours - exact).abs().max() < 2e-6
+
+
+@pytest.mark.parametrize(("kernel", "lookahead"), [(1, 0), (7, 3), (16, 7)])
+def test_spectra_convolve_each_utterance_alone(kernel, lookahead):
+    layout, weight = PackedLayout([1, 17, 18, 100, 8]), torch.randn(12, 4, kernel)
+    x = torch.randn(layout.frames, 12)
+    expected = convolve(x.double(), weight, layout, lookahead=lookahead)
+    x[0] = torch.nan
+    assert relative_error(SpectralConvolution(weight, 3, lookahead)(x, layout)[1:], expected[1:]) < 1e-6

@@ -53,7 +53,8 @@ class _ForLibrary(Prepared):
         self.matrix = weight.flatten(1)
 
     def _multiply(self, x: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
-        out = F.linear(x.unfold(0, self.taps, self.stride).mT.flatten(1).contiguous(), self.matrix, bias)
+        rows = x.unfold(0, self.taps, self.stride).mT.flatten(1)
+        out = F.linear(rows.contiguous() if self.taps > self.stride else rows, self.matrix, bias)
         return gelu(out) if with_gelu else out
 
 
@@ -64,6 +65,34 @@ class _InPanels(Prepared):
 
     def _multiply(self, x: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
         return _panel_product(x, self.panels, bias, self.outputs, self.taps, self.stride, with_gelu)
+
+
+def _powers(count: int) -> Tensor:
+    """Evaluates a polynomial with `count` coefficients at 0, 1, -1, 1/2 and infinity."""
+    points = torch.tensor([0, 1, -1, 0.5], dtype=torch.float64)
+    return torch.cat([torch.vander(points, count, increasing=True), torch.eye(count)[-1:]])
+
+
+class _ByWinograd(Prepared):
+    """Three taps at a stride of two, with a quarter fewer multiplications.
+
+    The outer taps see only even rows, where four outputs take five products instead of eight: F(4, 2).
+    """
+
+    def _arrange(self, weight: Tensor) -> None:
+        self.middle = prepared(weight[:, 1], None, self.dtype, stride=2)
+        mixed = torch.einsum("pt,oti->poi", _powers(2).float(), weight[:, ::2])
+        self.outer = [prepared(each, None, self.dtype) for each in mixed]
+        self.before, self.after = (each.T.float().contiguous() for each in (_powers(5).inverse(), _powers(4)))
+
+    def _multiply(self, x: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
+        out = self.middle._multiply(x[1:-1], bias, False)
+        groups = -(-len(out) // 4)
+        mixed = x.new_empty(5 * groups, self.inputs)
+        _mix_rows(x, self.before, mixed, [8, 2], [1, groups], groups, False, False)
+        products = torch.cat([part(rows) for part, rows in zip(self.outer, mixed.split(groups), strict=True)])
+        _mix_rows(products, self.after, out, [1, groups], [4, 1], groups, True, with_gelu)
+        return out
 
 
 class _InInt8(Prepared):
@@ -87,10 +116,13 @@ def prepared(weight: Tensor, bias: Tensor | None, form: Form, stride: int = 1) -
     if form == "int8" and min(weight.shape[:2]) >= _NARROWEST_INT8:
         return _InInt8(weight, bias, torch.float32, stride)
     dtype = form if isinstance(form, torch.dtype) else torch.float32
+    if dtype != torch.float32 or not native.handles(weight):
+        return _ForLibrary(weight, bias, dtype, stride)
+    if (weight.shape[2], stride) == (3, 2):
+        return _ByWinograd(weight, bias, dtype, stride)
     # A library cannot read rows that overlap without copying them.
-    is_ours_faster = machine.has_slow_blas() or (weight.shape[2] > 1 and native.in_use() != "portable")
-    is_ours = dtype == torch.float32 and native.handles(weight) and is_ours_faster
-    return (_InPanels if is_ours else _ForLibrary)(weight, bias, dtype, stride)
+    is_ours_faster = machine.has_slow_blas() or (weight.shape[2] > stride and native.in_use() != "portable")
+    return (_InPanels if is_ours_faster else _ForLibrary)(weight, bias, dtype, stride)
 
 
 def _whole_blocks(size: int) -> int:
@@ -128,3 +160,19 @@ def _int8_product(
     sizes = (*out.shape, taps * blocks, stride * blocks)
     native.call("int8_product", rounded, steps, panels, scales, bias, out, *sizes, with_gelu, has_dot)
     return out
+
+
+@native.operator("out")
+def _mix_rows(
+    x: Tensor,
+    matrix: Tensor,
+    out: Tensor,
+    x_steps: list[int],
+    out_steps: list[int],
+    groups: int,
+    add: bool,
+    with_gelu: bool,
+) -> None:
+    """The steps are the rows from one group to the next, and from one of a group's rows to the next."""
+    sizes = (len(x), *x_steps, len(out), *out_steps, groups, len(matrix), x.shape[1])
+    native.call("mix_rows", x, matrix, out, *sizes, add, with_gelu)

@@ -8,6 +8,8 @@ from halfstep.kernels.convolution import convolve
 from halfstep.kernels.dropout import dropout
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.norm import activate, shifted
+from halfstep.kernels.prepared import Form
+from halfstep.kernels.spectral import SpectralConvolution
 from halfstep.nn.extractor import Extractor
 from halfstep.nn.masks import Masks
 from halfstep.nn.norms import LayerNorm
@@ -32,6 +34,8 @@ class Positions(Weighted):
     def __init__(self, width: int, kernel: int, groups: int) -> None:
         super().__init__((width, width // groups, kernel), bias=True, init=(4 / (kernel * width)) ** 0.5)
         self.gain = nn.Parameter(torch.empty(1, 1, kernel))
+        self.groups, self.lookahead = groups, (kernel - 1) // 2
+        self._spectral: SpectralConvolution | None = None
 
     @torch.no_grad()
     def draw(self, generator: torch.Generator) -> None:
@@ -41,9 +45,17 @@ class Positions(Weighted):
     def _lengths(self) -> Tensor:
         return self.weight.square().sum((0, 1), keepdim=True).sqrt()
 
+    def _normed(self) -> Tensor:
+        return self.weight * (self.gain / self._lengths())
+
+    def prepare(self, form: Form) -> None:
+        self._spectral = SpectralConvolution(self._normed(), self.groups, self.lookahead)
+
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
-        weight = self.weight * (self.gain / self._lengths())
-        x = convolve(x, weight, layout, lookahead=(weight.shape[2] - 1) // 2)
+        if self._spectral and x.is_cpu and isinstance(layout, PackedLayout) and not torch.is_grad_enabled():
+            x = self._spectral(x, layout)
+        else:
+            x = convolve(x, self._normed(), layout, lookahead=self.lookahead)
         return activate([shifted(x, layout, self.bias)], layout, "gelu")
 
 

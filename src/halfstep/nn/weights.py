@@ -37,6 +37,9 @@ class Preparable(nn.Module):
 
     ready: Prepared | None = None
 
+    def prepare(self, form: Form) -> None:
+        self.ready = self.prepared_as(form)
+
     def prepared_as(self, form: Form) -> Prepared | None:
         return None
 
@@ -149,4 +152,4 @@ def prepare(model: nn.Module, form: Form) -> None:
     """Speed up inference on a CPU. The weights must not change afterwards."""
     for module in model.modules():
         if isinstance(module, Preparable):
-            module.ready = module.prepared_as(form)
+            module.prepare(form)

@@ -169,7 +169,7 @@ INLINE void multiply_int8_tile(const ProductJob *job, int64_t top, int64_t rows,
         ivec sums[ROWS][VECTORS];
         UNROLL for (int i = 0; i < ROWS; i++)
             UNROLL for (int v = 0; v < VECTORS; v++) sums[i][v] = ((const ivec *)panel)[v];
-        _Pragma("GCC unroll 4") for (int k = 0; k < WORDS; k++) {
+        UNROLL for (int k = 0; k < WORDS; k++) {
             ivec weights[VECTORS];
             UNROLL for (int v = 0; v < VECTORS; v++) weights[v] = ((const ivec *)panel)[(k + 1) * VECTORS + v];
             UNROLL for (int i = 0; i < ROWS; i++) {
