@@ -12,6 +12,7 @@ from halfstep.kernels import native
 from halfstep.models.ctc import CtcNetwork
 from halfstep.nn.masks import Masks
 from halfstep.nn.weights import initialize, prepare
+from halfstep.tasks.int8 import use_int8
 
 RATES = [
     "dropout",
@@ -88,7 +89,7 @@ def test_prepared_weights_give_what_plain_pytorch_does(norm, form, tolerance):
     network, waves = tiny(norm), noise(9001, 500)
     if native.in_use() == native.PLAIN:
         pytest.skip("needs the compiled kernels")
-    prepare(network.encoder, form)
+    use_int8(network) if form == "int8" else prepare(network.encoder, form)
     dtype = None if form == "int8" else form
     with torch.no_grad():
         outputs = run(network, waves, dtype)

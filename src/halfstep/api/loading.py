@@ -25,6 +25,7 @@ from halfstep.messages import note
 from halfstep.models.ctc import CtcNetwork
 from halfstep.nn.weights import prepare
 from halfstep.tasks.folder import CONFIG, WEIGHTS, is_model_folder, read_description
+from halfstep.tasks.int8 import use_int8
 from halfstep.tasks.recognizer import Recognizer, read_recognizer
 from halfstep.tasks.replicas import replicas_of
 
@@ -58,8 +59,10 @@ def load(
             f"`halfstep train CONFIG --init {model}`, or give a model that was fine-tuned."
         )
     network.to(chosen_device, chosen.weight_dtype)
-    if native.handles(network.head.weight):
-        prepare(network.encoder, "int8" if is_int8 else chosen.dtype)
+    if is_int8:
+        use_int8(network)
+    elif native.handles(network.head.weight):
+        prepare(network.encoder, chosen.dtype)
     return Recognizer(network, vocabulary, chosen.dtype, replicas_of(network, chosen_device, devices))
 
 

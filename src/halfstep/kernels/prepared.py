@@ -1,7 +1,7 @@
 """Weights that are arranged once for many products without gradients, in floating point or in int8."""
 
 from abc import ABC, abstractmethod
-from typing import Literal
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,17 @@ from torch import Tensor
 from halfstep.kernels import machine, native
 from halfstep.kernels.norm import gelu
 
-Form = torch.dtype | Literal["int8"]
-"""What the products are computed in. With int8, their inputs and outputs are fp32."""
+
+@dataclass(frozen=True)
+class Int8:
+    """Products in 8 bits, between inputs and outputs in fp32."""
+
+    sample: Tensor | None = None
+    """[rows, in]: inputs like those to come."""
+
+
+Form = torch.dtype | Int8
+"""What the products are computed in."""
 
 _BLOCK = 64
 """The inputs that share a scale in int8, and a multiple of every build's panel of outputs."""
@@ -96,25 +105,49 @@ class _ByWinograd(Prepared):
 
 
 class _InInt8(Prepared):
+    """Rounding errors grow with the lengths of both factors, which a few channels can dominate.
+
+    So a channel's size is shared evenly between the input and the weight, as in SmoothQuant, and the part of
+    it that is constant is multiplied beforehand.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, stride: int, sample: Tensor | None) -> None:
+        weight = weight.detach()
+        self.centres, self.gains = torch.zeros(weight.shape[1]), torch.ones(weight.shape[1])
+        if sample is not None and sample.isfinite().all():
+            variances, means = torch.var_mean(sample, 0, correction=0)
+            if (
+                weight.shape[2] == 1
+            ):  # the extractor's channels have no constant part: they follow the loudness
+                self.centres = means * (means.square() > variances)
+            inputs, weights = variances + (means - self.centres).square(), weight.square().mean((0, 2))
+            self.gains = (_floored(weights, 0.01) / _floored(inputs, 0.1)) ** 0.25
+        self.offset = (weight.mT @ self.centres).sum(1)
+        super().__init__(weight / self.gains[:, None], bias, torch.float32, stride)
+
     def _arrange(self, weight: Tensor) -> None:
         if spare := -self.inputs % _BLOCK:
             weight = F.pad(weight, (0, spare))
         blocks = weight[0].numel() // _BLOCK
         self.has_dot = self._build != "avx2" and (self._build != "avx512" or machine.has_vnni())
-        self.panels = torch.empty(_whole_blocks(self.outputs), blocks, _BLOCK // 4 + 1, dtype=torch.int32)
-        self.scales = weight.new_empty(len(self.panels))
-        native.call("arrange_int8", weight, self.panels, self.scales, blocks, self.outputs, self.has_dot)
+        self.panels = torch.empty(_whole_blocks(self.outputs), blocks, _BLOCK // 4 + 2, dtype=torch.int32)
+        native.call("arrange_int8", weight, self.panels, blocks, self.outputs, self.has_dot)
 
     def _multiply(self, x: Tensor, bias: Tensor | None, with_gelu: bool) -> Tensor:
-        geometry = (self.outputs, self.taps, self.stride)
-        return _int8_product(x, self.panels, self.scales, bias, *geometry, with_gelu, self.has_dot)
+        tensors = (self.centres, self.gains, self.panels, self.offset if bias is None else self.offset + bias)
+        return _int8_product(x, *tensors, self.taps, self.stride, with_gelu, self.has_dot)
+
+
+def _floored(powers: Tensor, share: float) -> Tensor:
+    """Relative to their mean, plus `share`: a channel that is silent in a sample need not stay so."""
+    return powers / powers.mean().clamp_min(1e-30) + share
 
 
 def prepared(weight: Tensor, bias: Tensor | None, form: Form, stride: int = 1) -> Prepared:
     """From a weight on the CPU, of shape [out, in] or [out, in, taps]."""
     weight = weight if weight.ndim == 3 else weight[..., None]
-    if form == "int8" and min(weight.shape[:2]) >= _NARROWEST_INT8:
-        return _InInt8(weight, bias, torch.float32, stride)
+    if isinstance(form, Int8) and min(weight.shape[:2]) >= _NARROWEST_INT8:
+        return _InInt8(weight, bias, stride, form.sample)
     dtype = form if isinstance(form, torch.dtype) else torch.float32
     if dtype != torch.float32 or not native.handles(weight):
         return _ForLibrary(weight, bias, dtype, stride)
@@ -142,27 +175,27 @@ def _panel_product(
     return out
 
 
-@native.operator(flops=lambda x, *others: _flops(x, *others[3:6]))
+@native.operator(flops=lambda x, *others: _flops(x, len(others[3]), *others[4:6]))
 def _int8_product(
     x: Tensor,
+    centres: Tensor,
+    gains: Tensor,
     panels: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    outputs: int,
+    bias: Tensor,
     taps: int,
     stride: int,
     with_gelu: bool,
     has_dot: bool,
 ) -> Tensor:
-    out, blocks = x.new_empty((len(x) - taps) // stride + 1, outputs), _whole_blocks(x.shape[1]) // _BLOCK
+    out, blocks = x.new_empty((len(x) - taps) // stride + 1, len(bias)), _whole_blocks(x.shape[1]) // _BLOCK
     rounded, steps = torch.empty(len(x), blocks, _BLOCK, dtype=torch.uint8), x.new_empty(len(x), blocks)
-    native.call("round_to_int8", x, rounded, steps, *x.shape)
+    native.call("round_to_int8", x, centres, gains, rounded, steps, *x.shape)
     sizes = (*out.shape, taps * blocks, stride * blocks)
-    native.call("int8_product", rounded, steps, panels, scales, bias, out, *sizes, with_gelu, has_dot)
+    native.call("int8_product", rounded, steps, panels, bias, out, *sizes, with_gelu, has_dot)
     return out
 
 
-@native.operator("out")
+@native.operator("out", flops=native.no_products)
 def _mix_rows(
     x: Tensor,
     matrix: Tensor,

@@ -1,4 +1,4 @@
-"""A long, grouped convolution as products of spectra, for inference. At 128 taps that is 30 times less work."""
+"""A long, grouped convolution as products of spectra, which saves most of its work in inference."""
 
 import numpy as np
 import torch
@@ -20,7 +20,9 @@ class SpectralConvolution:
     def __call__(self, x: Tensor, layout: PackedLayout) -> Tensor:
         blocks = layout.strided(self.kept)
         times = blocks.host_rows(0 * blocks.starts, self.kept)[:, None] + np.arange(self.size) - self.left
-        starts, lengths = (np.repeat(each, blocks.lengths)[:, None] for each in (layout.starts, layout.lengths))
+        starts, lengths = (
+            np.repeat(each, blocks.lengths)[:, None] for each in (layout.starts, layout.lengths)
+        )
         rows = np.where((times >= 0) & (times < lengths), starts + times, len(x))
         windows = F.pad(x.float(), (0, 0, 0, 1))[torch.from_numpy(rows)]  # [blocks, size, channels]
         spectra = torch.fft.rfft(windows, dim=1).unflatten(2, (self.spectra.shape[1], -1))

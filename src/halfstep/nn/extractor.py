@@ -1,7 +1,7 @@
 """wav2vec 2.0's extractor: strided convolutions without padding, from samples to latent frames."""
 
 import itertools
-from functools import reduce
+from functools import cache, reduce
 
 import torch
 from torch import Tensor, nn
@@ -105,7 +105,7 @@ class Extractor(nn.Module):
     def _in_tiles(self, wave: Tensor, layout: PackedLayout, dtype: torch.dtype) -> Tensor:
         """Without gradients, a CPU takes each short stretch through all layers while it is in the cache."""
         first, *others = self.layers
-        convs = [layer.ready_for(wave[:0].to(dtype)) or layer.prepared_as(dtype) for layer in others]
+        for_now = cache(lambda layer: layer.prepared_as(dtype))  # for a model that was not prepared
         tiles = []
         for clip in layout.split(wave):
             frames, first_conv = self.frames_for(len(clip)), first.prepared_for(clip)
@@ -113,8 +113,8 @@ class Extractor(nn.Module):
             for begin, end in itertools.pairwise(frames * n // count for n in range(count + 1)):
                 samples = clip[begin * self.stride : (end - 1) * self.stride + self.reach]
                 x = first.with_prepared(samples, first_conv).to(dtype)
-                for layer, conv in zip(others, convs, strict=True):
-                    x = layer.with_prepared(x, conv)
+                for layer in others:
+                    x = layer.with_prepared(x, layer.ready_for(x) or for_now(layer))
                 tiles.append(x)
         return torch.cat(tiles)
 

@@ -14,7 +14,7 @@ from halfstep.kernels.convolution import convolve
 from halfstep.kernels.layout import Layout
 from halfstep.kernels.linear import linear
 from halfstep.kernels.norm import activate, shifted
-from halfstep.kernels.prepared import Form, Prepared, prepared
+from halfstep.kernels.prepared import Form, Int8, Prepared, prepared
 
 Module = TypeVar("Module", bound=nn.Module)
 Init = Initializer | float
@@ -36,6 +36,8 @@ class Preparable(nn.Module):
     """A layer that can keep a copy of its weights in the form that is fastest for inference on a CPU."""
 
     ready: Prepared | None = None
+    inputs_seen: list[Tensor] | None = None
+    """Only while `prepare_int8` listens."""
 
     def prepare(self, form: Form) -> None:
         self.ready = self.prepared_as(form)
@@ -44,6 +46,8 @@ class Preparable(nn.Module):
         return None
 
     def ready_for(self, x: Tensor) -> Prepared | None:
+        if self.inputs_seen is not None:
+            self.inputs_seen.append(x)
         return self.ready if self.ready and self.ready.suits(x) else None
 
 
@@ -148,8 +152,20 @@ def initialize(model: nn.Module, seed: int) -> None:
             module.draw(torch.Generator().manual_seed(int(own_seed)))
 
 
-def prepare(model: nn.Module, form: Form) -> None:
+def prepare(model: nn.Module, dtype: torch.dtype) -> None:
     """Speed up inference on a CPU. The weights must not change afterwards."""
     for module in model.modules():
         if isinstance(module, Preparable):
-            module.prepare(form)
+            module.prepare(dtype)
+
+
+@torch.no_grad()
+def prepare_int8(model: nn.Module, run: Callable[[], object]) -> None:
+    """As `prepare`. `run` takes a short, typical input through the model, to show each layer its inputs."""
+    layers = [module for module in model.modules() if isinstance(module, Preparable)]
+    for layer in layers:
+        layer.inputs_seen = []
+    run()
+    for layer in layers:
+        seen, layer.inputs_seen = layer.inputs_seen, None
+        layer.prepare(Int8(torch.cat(seen) if seen else None))

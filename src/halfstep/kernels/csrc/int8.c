@@ -1,5 +1,5 @@
-// Matrix products in 8 bits, for inference. A weight has a scale for each row, and the input has one for
-// each block of 64 values, so that an outlier coarsens only its own block.
+// Matrix products in 8 bits, for inference. The rows of both factors have a scale for each block of 64 values,
+// so that an outlier coarsens only its own block.
 //
 // A 32-bit word holds values i, i + 16, i + 32 and i + 48 of a block. Inputs are stored plus 128, since
 // the instructions want one factor unsigned; each block's sums start from a value that takes this out again.
@@ -19,7 +19,7 @@
 enum {
     BLOCK = 64,
     WORDS = BLOCK / 4,
-    PANEL_WORDS = (WORDS + 1) * PANEL,  // of one block: where the sums start, then the weights
+    PANEL_WORDS = (WORDS + 2) * PANEL,  // of one block: where the sums start, the weights, and their steps
     INPUT_LENGTH = 170,                 // their product is below 2^15
     WEIGHT_LENGTH = 192,
     ROUNDING = 3,  // the most that rounding adds to the length of half a block: sqrt(32) / 2
@@ -54,7 +54,7 @@ INLINE void round_block(uint32_t *words, const float *block, float step) {
 }
 
 typedef struct {
-    const float *values;
+    const float *values, *centres, *gains;  // inputs are rounded as (value - centre) * gain
     uint32_t *words;
     float *steps;
     int64_t rows, width;
@@ -62,36 +62,33 @@ typedef struct {
 } RoundingJob;
 
 static void input_task(const void *context, int64_t index, void *scratch) {
-    (void)scratch;
     const RoundingJob job = *(const RoundingJob *)context;
     const int64_t blocks = ceil_div(job.width, BLOCK), rows = ceil_div(TASK_VALUES, job.width);
-    float last[BLOCK] = {0};
+    float *values = memset(scratch, 0, blocks * BLOCK * sizeof(float));
     for (int64_t row = index * rows; row < min64(job.rows, (index + 1) * rows); row++) {
-        const float *values = job.values + row * job.width;
+        FOR_VECTORS(c, count, 0, job.width,
+            vec centred = load(job.values, row * job.width + c, count, false) - load(job.centres, c, count, false);
+            store(values, c, count, false, centred * load(job.gains, c, count, false));
+        );
         float *steps = job.steps + row * blocks;
-        const int64_t whole = job.width / BLOCK;
-        if (whole < blocks) memcpy(last, values + whole * BLOCK, job.width % BLOCK * sizeof(float));
-        for (int64_t b = 0; b < blocks; b++) steps[b] = step_for(b < whole ? values + b * BLOCK : last, INPUT_LENGTH);
+        for (int64_t b = 0; b < blocks; b++) steps[b] = step_for(values + b * BLOCK, INPUT_LENGTH);
         for (int64_t b = 0; b < blocks; b++)
-            round_block(job.words + (row * blocks + b) * WORDS, b < whole ? values + b * BLOCK : last, steps[b]);
+            round_block(job.words + (row * blocks + b) * WORDS, values + b * BLOCK, steps[b]);
     }
 }
 
-EXPORT int round_to_int8(const float *x, uint32_t *words, float *steps, int64_t rows, int64_t width) {
-    RoundingJob job = {x, words, steps, rows, width, false};
-    return run_tasks(input_task, &job, ceil_div(rows, ceil_div(TASK_VALUES, width)), 0);
+EXPORT int round_to_int8(const float *x, const float *centres, const float *gains, uint32_t *words, float *steps,
+                         int64_t rows, int64_t width) {
+    RoundingJob job = {x, centres, gains, words, steps, rows, width, false};
+    return run_tasks(input_task, &job, ceil_div(rows, ceil_div(TASK_VALUES, width)), (width + BLOCK) * sizeof(float));
 }
 
-static float weight_step(const float *row, int64_t width) {
-    float step = 0;
+static float weight_step(const float *block) {
     vec pairs = splat(0);
-    for (const float *block = row; block < row + width && step == step; block += BLOCK) {
-        step = at_least(step, step_for(block, WEIGHT_LENGTH));
-        for (int half = 0; half < BLOCK; half += BLOCK / 2)
-            for (int i = half; i < half + WORDS; i += LANES)
-                pairs = larger(pairs, magnitude(load(block, i, LANES, false) + load(block, i + WORDS, LANES, false)));
-    }
-    return at_least(largest_of(pairs) * (1.0f / 127), step);
+    for (int half = 0; half < BLOCK; half += BLOCK / 2)
+        for (int i = half; i < half + WORDS; i += LANES)
+            pairs = larger(pairs, magnitude(load(block, i, LANES, false) + load(block, i + WORDS, LANES, false)));
+    return at_least(largest_of(pairs) * (1.0f / 127), step_for(block, WEIGHT_LENGTH));
 }
 
 static void weight_task(const void *context, int64_t panel, void *scratch) {
@@ -100,9 +97,10 @@ static void weight_task(const void *context, int64_t panel, void *scratch) {
     const int64_t blocks = job.width / BLOCK;
     for (int64_t j = 0; j < PANEL; j++) {
         const float *row = job.values + min64(panel * PANEL + j, job.rows - 1) * job.width;
-        const float step = job.steps[panel * PANEL + j] = weight_step(row, job.width);
         for (int64_t b = 0; b < blocks; b++) {
             uint32_t words[WORDS], low = 0, high = 0, *to = job.words + (panel * blocks + b) * PANEL_WORDS + j;
+            const float step = weight_step(row + b * BLOCK);
+            memcpy(to + (WORDS + 1) * PANEL, &step, sizeof step);
             round_block(words, row + b * BLOCK, step);
             for (int i = 0; i < WORDS; i++) {
                 const uint32_t word = to[(i + 1) * PANEL] = words[i] ^ 0x80808080;
@@ -114,9 +112,8 @@ static void weight_task(const void *context, int64_t panel, void *scratch) {
     }
 }
 
-EXPORT int arrange_int8(const float *weight, uint32_t *panels, float *scales, int64_t blocks, int64_t outputs,
-                        int64_t has_dot) {
-    RoundingJob job = {weight, panels, scales, outputs, blocks * BLOCK, has_dot};
+EXPORT int arrange_int8(const float *weight, uint32_t *panels, int64_t blocks, int64_t outputs, int64_t has_dot) {
+    RoundingJob job = {weight, NULL, NULL, panels, NULL, outputs, blocks * BLOCK, has_dot};
     return run_tasks(weight_task, &job, ceil_div(outputs, PANEL), 0);
 }
 
@@ -147,7 +144,7 @@ typedef struct {
     const int32_t *words;
     const float *steps;
     const int32_t *panels;
-    const float *scales, *bias;
+    const float *bias;
     float *out;
     int64_t rows, columns, blocks, row_step;  // rows begin `row_step` blocks apart, and may overlap
     bool with_gelu, has_dot;
@@ -178,12 +175,14 @@ INLINE void multiply_int8_tile(const ProductJob *job, int64_t top, int64_t rows,
             }
         }
         __asm__ volatile("" : : "r"(totals) : "memory");  // the totals stay out of the registers
-        UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int v = 0; v < VECTORS; v++)
-            totals[i][v] += __builtin_convertvector(widened(sums[i][v], has_dot), vec) * steps[i][b];
+        UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int v = 0; v < VECTORS; v++) {
+            const vec sum = __builtin_convertvector(widened(sums[i][v], has_dot), vec);
+            totals[i][v] += sum * ((const vec *)panel)[(WORDS + 1) * VECTORS + v] * steps[i][b];
+        }
     }
     for (int64_t i = 0; i < rows; i++)
         FOR_VECTORS(j, count, 0, min64(PANEL, job->columns - first),
-            vec value = totals[i][j / LANES] * load(job->scales, first + j, LANES, false);
+            vec value = totals[i][j / LANES];
             if (job->bias) value += load(job->bias, first + j, count, false);
             store(job->out, (top + i) * job->columns + first + j, count, false, value);
         );
@@ -205,10 +204,10 @@ static void product_task(const void *context, int64_t index, void *scratch) {
         }
 }
 
-EXPORT int int8_product(const int32_t *words, const float *steps, const int32_t *panels, const float *scales,
-                        const float *bias, float *out, int64_t rows, int64_t columns, int64_t blocks,
+EXPORT int int8_product(const int32_t *words, const float *steps, const int32_t *panels, const float *bias,
+                        float *out, int64_t rows, int64_t columns, int64_t blocks,
                         int64_t row_step, int64_t with_gelu, int64_t has_dot) {
-    ProductJob job = {words, steps, panels, scales, bias, out, rows, columns, blocks, row_step, with_gelu, has_dot,
+    ProductJob job = {words, steps, panels, bias, out, rows, columns, blocks, row_step, with_gelu, has_dot,
                       cut_product(rows, columns, 240, thread_count())};
     return run_tasks(product_task, &job, job.cuts.count, 0);
 }
