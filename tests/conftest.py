@@ -1,5 +1,6 @@
 import json
 import logging
+import os
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,14 @@ settings.register_profile(
     "halfstep", max_examples=30, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("halfstep")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Peaks that are measured beside other tests must not reach the user's cache. Models may come from it."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("HF_HOME", str(home / "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +58,7 @@ augment:
   speed: {}
 optimizer: {name: adamw, lr: 0.01}
 schedule: {name: cosine, warmup_steps: 2}
-trainer: {max_steps: 8, log_every: 1, precision: fp32, device: cpu}
+trainer: {max_steps: 8, log_every: 1, profile_step: 0, precision: fp32, device: cpu}
 """
 
 

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 from halfstep.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
+    from halfstep.api.averaging import average
     from halfstep.api.exporting import export
     from halfstep.api.loading import load
+    from halfstep.api.profiling import profile
     from halfstep.api.training import Run, check, train
     from halfstep.tasks.recognizer import Recognizer
     from halfstep.tasks.transcript import Transcript
@@ -18,15 +20,19 @@ __all__ = [
     "TrainingError",
     "Transcript",
     "UserError",
+    "average",
     "check",
     "export",
     "load",
+    "profile",
     "train",
 ]
 
 # Imported at first use, so that `halfstep --help` need not wait for PyTorch.
 _HOMES = {
     "load": "api.loading",
+    "average": "api.averaging",
+    "profile": "api.profiling",
     "export": "api.exporting",
     "train": "api.training",
     "check": "api.training",

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
@@ -40,9 +41,19 @@ def warn(text: str) -> None:
     logger.warning("warning: %s", text)
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    previous = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(previous)
+
+
 def counted(count: int, noun: str) -> str:
     """`1 clip`, `1,200 clips`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('ch', 's')) else 's'}"
 
 
 def listed(lines: Sequence[str], most: int = 20) -> str:

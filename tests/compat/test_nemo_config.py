@@ -140,7 +140,7 @@ def test_all_refusals_come_at_once(load):
         "model.train_ds.is_concat",
         "model.preprocessor.use_torchaudio",
         "model.adapters",
-        "exp_manager.create_early_stopping_callback",
+        "trainer.auto_lr_find",
         "exp_manager.ema.enable",
     ]
     with pytest.raises(UserError, match="has 5 problems") as caught:

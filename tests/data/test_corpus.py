@@ -44,7 +44,9 @@ def test_clips_have_their_real_lengths_in_order(manifest, workers, said):
 def test_loading_gives_what_was_measured_and_conversions_get_one_notice(manifest, said, tmp_path):
     clips = opened(manifest(("stereo.flac", {}), ("stereo.flac", {}), ("1.wav", {})), trim_silence=True)
     split = SpeechSplit(trim_silence=True)
-    assert [len(load_clip(clip.utterance, split, RATE)) for clip in clips] == [c.samples for c in clips]
+    assert [len(load_clip(clip.utterance, split, RATE).samples) for clip in clips] == [
+        c.samples for c in clips
+    ]
     assert RATE < clips[0].samples < 1.25 * RATE
     assert said.text.count("averaging the channels of 2 clips and resampling 2 clips from 8000 Hz") == 1
     (tmp_path / "1.wav").unlink()

@@ -26,7 +26,7 @@ def assert_sound(plan, sizes, most, epoch):
     draws = [draw for step in steps for draw in step]
     assert all(steps) and sorted(members(draws)) == list(range(len(sizes)))
     assert len({draw.seed for draw in draws}) == len(draws)
-    for draw in [*draws, plan.largest(sizes)]:
+    for draw in draws:
         assert 1 <= len(draw.indices) <= plan.batch_size
         assert len(draw.indices) == 1 or most is None or sizes[draw.indices].sum() <= most
     assert pickle.loads(pickle.dumps(plan)).step((epoch + 1) * plan.steps_per_epoch - 1) == steps[-1]
@@ -72,14 +72,6 @@ def test_filled_batches_are_full_and_mixed():
     assert np.mean([sizes[draw.indices].std() for draw in draws]) > 0.9 * sizes.std()
     assert len({tuple(plan.step(epoch * len(draws))[0].indices) for epoch in range(20)}) == 20
     assert plan.global_batch == round(5000 / len(draws))
-    assert sizes[plan.largest(sizes).indices].tolist() == [20] * 15
-
-
-def test_the_largest_batch_is_one_that_can_occur():
-    sizes = np.array([9, 1, 5, 6, 8, 1])
-    assert BatchPlan(6, 2).largest(sizes).indices == [2, 3]
-    assert BatchPlan(6, 2, shuffle=True).largest(sizes).indices == [0, 4]
-    assert FilledPlan(6, 6, shuffle=True, budget=Budget(sizes, 15)).largest(sizes).indices == [0, 3]
 
 
 def test_shards_are_read_a_window_at_a_time():
@@ -104,3 +96,16 @@ def test_the_batch_is_described_without_data(settings, utterances, text):
     split = TrainSplit(**settings)
     assert split.global_utterances(2, 3) == utterances and split.describe_batch(2, 3).startswith(text)
     assert TrainSplit(**split.model_dump()) == split
+
+
+def test_the_largest_batch_is_one_that_the_run_takes():
+    sizes, plan = np.random.default_rng(0).integers(1, 100, 60), BatchPlan(60, 4, 2, shuffle=True)
+    taken = [sizes[draw.indices].sum() for step in range(3, 40) for draw in plan.step(step)]
+    assert sizes[plan.largest(sizes, range(3, 40)).indices].sum() == max(taken)
+
+
+def test_in_a_run_too_long_to_search_the_largest_batch_holds_the_longest_example(monkeypatch):
+    monkeypatch.setattr("halfstep.data.plan._MOST_SEARCHED", 3)
+    sizes = np.array([*[5] * 99, 50])
+    assert sorted(sizes[BatchPlan(100, 4).largest(sizes, range(25)).indices]) == [5, 5, 5, 50]
+    assert sorted(sizes[BatchPlan(100, 4).largest(sizes, range(2)).indices]) == [5, 5, 5, 5]

@@ -131,7 +131,9 @@ def test_a_file_that_goes_bad_during_the_run_is_named_and_left_out(train, tones,
         CtcTask, "loss", lambda *args: (copy / "train3.wav").unlink(missing_ok=True) or loss(*args)
     )
     assert train(train=copy / "train.json", max_steps=12).steps == 12
-    assert "line 4" in said.text and "left out of this batch" in said.text
+    assert "line 4" in said.text and said.text.count("left out of its batch") == 1
+    assert "line 4" in (tmp_path / "run/left_out.txt").read_text()
+    assert metric_rows(tmp_path / "run")[-1]["left_out"] >= 1
 
 
 @pytest.mark.parametrize(

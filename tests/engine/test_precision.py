@@ -15,6 +15,7 @@ from halfstep.models.ctc import CtcNetwork
 from halfstep.nn import attention
 from halfstep.nn.weights import initialize
 from halfstep.tasks.ctc import CtcTask
+from halfstep.tasks.task import Loss
 
 CONFORMER = ("~model.encoder", "model.encoder={kind: conformer, layers: 2, width: 16, heads: 2, kernel: 5}")
 NO_CONFORMER_DROPOUT = (
@@ -131,7 +132,7 @@ def test_the_loss_scale_grows_after_many_good_steps():
 def spoil_steps(monkeypatch, is_spoilt):
     calls, loss = iter(range(1, 1000)), CtcTask.loss
     monkeypatch.setattr(
-        CtcTask, "loss", lambda *args: loss(*args) * (math.nan if is_spoilt(next(calls)) else 1)
+        CtcTask, "loss", lambda *args: Loss(loss(*args).total * (math.nan if is_spoilt(next(calls)) else 1))
     )
 
 

@@ -122,9 +122,7 @@ def needless(encoder, clips, backward=True):
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("name", ENCODERS)
-def test_a_tasks_flops_agree_with_pytorchs_counter(name, frozen, counted, request):
-    if name == "fastconformer" and not frozen:
-        request.applymarker(pytest.mark.xfail(strict=True, reason="CtcTask does not use `backward_flops`"))
+def test_a_tasks_flops_agree_with_pytorchs_counter(name, frozen, counted):
     task, batch = task_and_batch(ENCODERS[name], freeze={"encoder": frozen}, init="a trained model")
     clips = clips_of(task, batch)
     expected = counted(task.model.log_probs, clips) - needless(task.model.encoder, clips, not frozen)
@@ -170,7 +168,7 @@ def test_layer_drop_counts_what_runs_on_average(counted, monkeypatch):
 def profile_of(task, batch):
     profiler = Profiler(task.model, torch.device("cpu"))
     with PhaseClock(torch.device("cpu")).running(), profiler.recording():
-        task.loss(batch, torch.float32).backward()
+        task.loss(batch, torch.float32).total.backward()
     return profiler.result(1)
 
 

@@ -56,7 +56,7 @@ def test_batches_keep_to_their_seconds(task_of, records):
     feed = task_of("data.train.batch_size=null", "data.train.batch_seconds=3", "augment.speed=null").train
     sizes = [batch.size for batch in epoch(feed)]
     assert 2 < max(sizes) <= 3 and sum(sizes) == pytest.approx(sum(r["duration"] for r in records))
-    assert 2.5 < feed.load(feed.largest).size <= 3
+    assert 2.5 < feed.load(feed.plan.largest(feed.sizes, range(50))).size <= 3
     weighted = task_of("data.train.batch_seconds=3", "data.train.quadratic_seconds=1").train
     for batch in epoch(weighted):
         assert sum(each.duration + each.duration**2 for each in batch.utterances) <= 3

@@ -30,6 +30,11 @@ class RunFlags(TypedDict, total=False):
     max_steps: int | None
     seed: int | None
     log_every: int | None
+    val_every: int | None
+    profile_step: int | None
+    threads: int | None
+    workers: int | None
+    sync_batchnorm: bool | None
 
 
 _KEYS = {
@@ -45,6 +50,21 @@ _KEYS = {
     "max_steps": "trainer.max_steps",
     "seed": "seed",
     "log_every": "trainer.log_every",
+    "val_every": "trainer.val_every_steps",
+    "profile_step": "trainer.profile_step",
+    "threads": "trainer.threads",
+    "workers": "data.workers",
+    "sync_batchnorm": "trainer.sync_batchnorm",
+}
+_LEAST = {
+    **dict.fromkeys(
+        ["devices", "accumulate", "batch_size", "max_steps", "log_every", "val_every", "threads"], 1
+    ),
+    **dict.fromkeys(["seed", "profile_step", "workers"], 0),
+}
+_REPLACED = {
+    "max_steps": ["trainer.max_epochs"],
+    "accumulate": ["data.train.global_batch", "data.train.global_batch_seconds"],
 }
 
 
@@ -55,14 +75,7 @@ def settings_from(flags: RunFlags) -> dict[str, Any]:
             f"unexpected keyword argument {unknown[0]!r}; use {', '.join(RunFlags.__annotations__)}"
         )
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
-    for name, least in {
-        "devices": 1,
-        "accumulate": 1,
-        "batch_size": 1,
-        "max_steps": 1,
-        "log_every": 1,
-        "seed": 0,
-    }.items():
+    for name, least in _LEAST.items():
         if not isinstance(value := given.get(name, least), int) or value < least:
             raise UserError(f"{name} is {value!r}; it must be a whole number, {least} or more.")
     for name in given.keys() & {"train", "val"}:
@@ -72,7 +85,7 @@ def settings_from(flags: RunFlags) -> dict[str, Any]:
     if "feature_style" in given:
         given["feature_style"] = FEATURE_STYLES[one_of(given["feature_style"], FeatureStyle, "feature_style")]
     settings = {key: given[name] for name, key in _KEYS.items() if name in given}
-    return settings | ({"trainer.max_epochs": None} if "max_steps" in given else {})
+    return settings | {key: None for name, keys in _REPLACED.items() if name in given for key in keys}
 
 
 def split_paths(paths: str) -> list[str]:
@@ -82,4 +95,4 @@ def split_paths(paths: str) -> list[str]:
 
 def out_folder(flags: RunFlags) -> Path | None:
     out = flags.get("out")
-    return None if out is None else Path(os.fspath(out))
+    return None if out is None else Path(os.fspath(out)).expanduser()

@@ -1,28 +1,64 @@
-"""All that comes before a run's first step."""
+"""All that comes before a run's first step. Of several processes, only the first does it."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
+import safetensors.torch
 import torch
+from torch import Tensor, nn
 
+from halfstep.api.ctc_setup import CtcSetup
 from halfstep.api.flags import RunFlags, out_folder, settings_from
-from halfstep.api.start import find_start
-from halfstep.compat.configs import load_config
-from halfstep.config.ctc import CtcConfig
-from halfstep.data.vocabulary import Vocabulary
-from halfstep.engine.checkpoints import Progress
+from halfstep.api.launching import Request
+from halfstep.api.resuming import Origin, find_origin
+from halfstep.compat.configs import LoadedConfig, load_config
+from halfstep.data.prefetch import loader_threads
+from halfstep.engine.checkpoints import OPTIMIZER
 from halfstep.engine.outline import Outline, monitored
-from halfstep.engine.precision import choose_device, choose_precision, device_name
+from halfstep.engine.parallel.cores import cores_for_each, default_threads, using_threads
+from halfstep.engine.parallel.world import World
+from halfstep.engine.precision import Precision, choose_device, choose_precision, device_name
 from halfstep.engine.resume import compare_settings, resolve_devices
 from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import UserError
-from halfstep.kernels import native
+from halfstep.kernels import machine, native
 from halfstep.messages import counted, note, say, warn
-from halfstep.nn.weights import initialize
-from halfstep.tasks.ctc import CtcTask
-from halfstep.tasks.fine_tuning import freeze
-from halfstep.tasks.speech_data import open_corpus
+from halfstep.observe.advice import BatchSetting
+from halfstep.tasks.task import Task
+
+
+class TaskSetup(Protocol):
+    """The part that differs between tasks. It is made from the loaded config, the origin and the flags."""
+
+    config: Any
+    """Settled: it holds whatever the run's `init` decides."""
+    metric_names: tuple[str, ...]
+
+    @property
+    def has_data(self) -> bool: ...
+
+    @property
+    def workers(self) -> int | None: ...
+
+    def global_batch(self) -> tuple[int | None, str]:
+        """Its examples, unless that depends on the data, and how it comes about."""
+
+    def batch_setting(self) -> BatchSetting: ...
+
+    def model_without_data(self) -> nn.Module: ...
+
+    def open_task(self) -> tuple[Task[Any], str]:
+        """With checked data but no weights yet, and a few words on the model."""
+
+    def read_foreign_state(self, task: Any) -> tuple[int, dict[str, Tensor]]:
+        """The step and the optimizer's tensors in the origin's foreign checkpoint."""
+
+    def fill_weights(self, task: Any, dtype: torch.dtype) -> None: ...
+
+
+_TASKS: dict[str, Callable[[LoadedConfig, Origin, RunFlags], TaskSetup]] = {"ctc": CtcSetup}
 
 
 @dataclass
@@ -39,85 +75,113 @@ class Checked:
     problems: list[str] = field(default_factory=list)
 
 
-def count_parameters(model: torch.nn.Module) -> int:
+@dataclass
+class Prepared:
+    """What every process needs in order to make steps."""
+
+    task: Task[Any]
+    outline: Outline
+    precision: Precision
+    device_type: str
+    workers: int
+    batch: BatchSetting
+    optimizer: dict[str, Tensor]
+
+    @contextmanager
+    def placed(self, world: World) -> Iterator[World]:
+        """Gives this process its device and its share of the host's cores."""
+        if self.device_type == "cpu":
+            machine.keep_freed_memory()
+        is_alone_on_gpu = self.device_type == "cuda" and world.size == 1
+        world = world.on(choose_device("cuda") if is_alone_on_gpu else torch.device(self.device_type))
+        threads = default_threads(world, cores_for_each(world))
+        with (
+            using_threads(self.outline.config.trainer.threads or threads),
+            torch.random.fork_rng([world.device] if self.device_type == "cuda" else []),
+        ):
+            means = f", {counted(torch.get_num_threads(), 'thread')}, {native.in_use()} kernels"
+            each = f"{world.size} processes, each on " * (world.size > 1)
+            say(f"device: {each}{device_name(world.device)}{means * (self.device_type == 'cpu')}")
+            yield world
+
+
+def count_parameters(model: nn.Module) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
 class Setup:
-    """The steps that `train` and `check` share. Facts go into `found` as soon as they are known."""
+    """The steps that `train`, `profile` and `check` share. Facts go into `found` once they are known."""
 
-    def __init__(
-        self, source: str | os.PathLike[str], overrides: Sequence[str], flags: RunFlags, found: Checked
-    ) -> None:
-        overrides = [overrides] if isinstance(overrides, str) else overrides
+    def __init__(self, request: Request, world: World, found: Checked, *, resumes: bool = True) -> None:
+        flags, self.world = request.flags, world
         # A run that is resumed remembers the model that it started from.
         out = out_folder(flags)
-        progress = RunFolder(out.expanduser()).progress() if out else None
-        earlier_init = progress.settings.get("init") if progress else None
-        loaded = load_config(os.fspath(source), overrides, settings_from(flags), earlier_init)
+        named = Origin.within(RunFolder(out)) if out and resumes else None
+        earlier_init = named.progress.settings.get("init") if named else None
+        loaded = load_config(request.source, request.overrides, settings_from(flags), earlier_init)
         found.task, found.ignored = loaded.config.task, loaded.ignored
         if loaded.ignored:
-            note(
-                f"{len(loaded.ignored):,} of the config's keys have no effect here; `halfstep check` lists "
-                "them"
-            )
-        self.folder = RunFolder.choose(loaded.config, out)
-        self.device = choose_device(loaded.config.trainer.device)
-        self.progress = (progress if out else self.folder.progress()) or Progress()
-        checkpoint = self.folder.checkpoints.path(self.progress.step) if self.progress.step else None
-        config, self.start = find_start(loaded, checkpoint, flags)
-        if checkpoint and config.init != (began_with := self.progress.settings.get("init")):
-            warn(
-                f"{self.folder.path} goes on from its own checkpoint, not from {config.init}. To start from "
-                "that, give another --out."
-            )
-            config = config.model_copy(update={"init": began_with})
-        self.config: CtcConfig = resolve_devices(config, self.progress, self.device)
-        compare_settings(self.config, self.progress, self.folder)
-        if not self.config.data.train.manifests:
-            monitored(self.config, CtcTask.metric_names)
-        trainer = self.config.trainer
-        self.precision = choose_precision(trainer.precision, self.device, kept=self.progress.precision)
-        found.precision = self.precision.name
-        found.global_batch = self.config.data.train.batch_size * trainer.devices * trainer.accumulate
-
-        cores, workers = os.cpu_count() or 1, self.config.data.workers
-        self.workers = min(cores, (1 if self.device.type == "cpu" else 8) if workers is None else workers)
-        threads = f", {counted(torch.get_num_threads(), 'thread')}, {native.in_use()} kernels"
-        say(f"device: {device_name(self.device)}{threads if self.device.type == 'cpu' else ''}")
+            count = len(loaded.ignored)
+            note(f"{count:,} of the config's keys have no effect here; `halfstep check` lists them")
+        fresh = Origin(RunFolder.numbered(loaded.config, newest=False))
+        self.origin = find_origin(loaded.config, named) if resumes else fresh
+        self.device, progress = choose_device(loaded.config.trainer.device), self.origin.progress
+        self.own = _TASKS[loaded.config.task](loaded, self.origin, flags)
+        self.config = self.own.config = resolve_devices(self.own.config, progress, self._devices_found())
+        if self.origin.checkpoint:
+            compare_settings(self.config, progress, self.origin.checkpoint.parent.parent)
+        monitored(self.config, self.own.metric_names)
+        self.precision = choose_precision(self.config.trainer.precision, self.device, kept=progress.precision)
+        found.precision, (found.global_batch, how) = self.precision.name, self.own.global_batch()
         say(f"precision: {self.precision.name} ({self.precision.reason})")
-        say(
-            f"global batch: {found.global_batch:,} = batch size {self.config.data.train.batch_size:,} "
-            f"× {counted(trainer.devices, 'device')} × accumulation {trainer.accumulate:,}"
-        )
-        if max(trainer.devices, flags.get("devices") or 1) > 1:
-            note("training uses one device, which takes the micro-batches in turn. The result is the same.")
+        say(f"global batch: {how}")
+        self._report_layout(flags.get("devices"))
 
-    def kept_vocabulary(self) -> Vocabulary | None:
-        """That of the checkpoint, or that of `init` unless the config asks for another."""
-        asks_for_another = self.config.vocabulary.is_given or self.config.vocabulary.learn
-        return self.start.vocabulary if self.start and (self.progress.step or not asks_for_another) else None
+    def _devices_found(self) -> int:
+        if self.device.type == "cpu":
+            return 1
+        is_launched = self.world.place is not None and self.world.place.launcher != "halfstep"
+        return self.world.size if is_launched else torch.cuda.device_count()
 
-    def open_data(self) -> tuple[CtcTask, Outline]:
-        task = CtcTask(self.config, *open_corpus(self.config, self.kept_vocabulary()))
-        if self.start and not self.progress.step:
-            self.start.report(task.vocabulary)
-        freeze(task.model, self.config.freeze)
-        say(
-            f"model: {count_parameters(task.model):,} parameters, "
-            f"{counted(len(task.vocabulary.symbols), 'symbol')}"
-        )
-        outline = Outline(self.config, task)
+    def _report_layout(self, asked: int | None) -> None:
+        used, written = self.world.size, self.config.trainer.devices
+        if used < written:
+            note(
+                f"the config's {written} devices are {used} here, taking the micro-batches in turn. The "
+                "global batch and the result are the same."
+            )
+        if asked and asked != used and self.world.place and self.world.place.launcher != "halfstep":
+            note(f"--devices has no effect: {self.world.place.launcher} started {used} processes")
+        elif asked and self.device.type == "cuda" and asked > torch.cuda.device_count():
+            note(f"--devices is {asked}, but there is only {counted(torch.cuda.device_count(), 'GPU')}")
+
+    def open_data(self) -> tuple[Task[Any], Outline]:
+        task, remark = self.own.open_task()
+        say(f"model: {count_parameters(task.model):,} parameters, {remark}")
+        outline, origin = Outline(self.config, task), self.origin
         outline.report()
-        if self.progress.step > outline.total_steps > self.folder.finished_step:
+        self._optimizer: dict[str, Tensor] = {}
+        if origin.foreign_checkpoint:
+            origin.progress.step, self._optimizer = self.own.read_foreign_state(task)
+        if origin.progress.step > outline.total_steps > origin.folder.finished_step:
             raise UserError(
-                f"{self.folder.path} has already made {counted(self.progress.step, 'step')}, more than the "
-                f"{outline.total_steps:,} asked for. Raise --max-steps, or give another --out."
+                f"{origin.folder.path if origin.is_own else self.config.output.resume_from} has already made "
+                f"{counted(origin.progress.step, 'step')}, more than the {outline.total_steps:,} asked for. "
+                "Raise --max-steps, or start another run."
+            )
+        if (most := task.train.plan.micro_batches_per_step) < self.world.size:
+            warn(
+                f"a step has {counted(most, 'micro-batch')}, so {self.world.size - most} of the "
+                f"{self.world.size} devices have no work. For the same global batch in more parts, lower "
+                "--batch-size and raise --accumulate."
             )
         return task, outline
 
-    def fill_weights(self, task: CtcTask) -> None:
-        initialize(task.model, self.config.seed)
-        if self.start:
-            self.start.fill(task.model, task.vocabulary)
-            self.start = None  # a second copy of the weights, which training does not need
+    def prepare(self, task: Task[Any], outline: Outline) -> Prepared:
+        self.own.fill_weights(task, self.precision.weight_dtype)
+        checkpoint, device_type = self.origin.checkpoint, self.device.type
+        optimizer = safetensors.torch.load_file(checkpoint / OPTIMIZER) if checkpoint else self._optimizer
+        workers = loader_threads(device_type, self.own.workers)
+        return Prepared(
+            task, outline, self.precision, device_type, workers, self.own.batch_setting(), optimizer
+        )

@@ -5,6 +5,7 @@ from pathlib import Path
 from halfstep.api.flags import RunFlags
 from halfstep.api.loading import find_model, read_model
 from halfstep.compat.configs import LoadedConfig
+from halfstep.compat.nemo_symbols import ListedPieces
 from halfstep.config.ctc import CtcConfig
 from halfstep.config.document import lookup
 from halfstep.config.features import FEATURE_STYLES
@@ -37,14 +38,14 @@ def find_start(
         if checkpoint
         else _read_init(config, config.init, tokenizer, edges)
     )
-    own_kind = "sentencepiece" if isinstance(start.vocabulary, SentencePieceVocabulary) else "characters"
-    kind = own_kind if start.vocabulary else config.vocabulary.kind
+    has_pieces = isinstance(start.vocabulary, SentencePieceVocabulary | ListedPieces)
+    kind = "sentencepiece" if has_pieces else "characters" if start.vocabulary else config.vocabulary.kind
     return settle(config, start.network.config, kind, loaded.document, changes_edges=changes_edges), start
 
 
 def _read_init(draft: CtcConfig, init: str, tokenizer: Source | None, edges: str | None) -> Start:
     style = next((style for style, meant in FEATURE_STYLES.items() if meant == edges), None)
-    needs_tokenizer = not draft.vocabulary.is_decided
+    needs_tokenizer = not (draft.vocabulary.is_given or draft.vocabulary.learn)
     network, vocabulary = read_model(find_model(init), tokenizer, style, needs_tokenizer=needs_tokenizer)
     say(f"starting from the weights of {init}, with a new optimizer and schedule")
     return Start(network, vocabulary if vocabulary.symbols else None)

@@ -18,10 +18,12 @@ app = typer.Typer(
 for command in (
     training.demo,
     training.train,
+    training.profile,
     training.check,
     inference.evaluate,
     inference.transcribe,
     report.report,
+    training.average,
     inference.export,
     data.prepare,
     training.recipes,

@@ -1,105 +1,32 @@
-"""The commands `train`, `check`, `demo` and `recipes`."""
+"""The commands `train`, `profile`, `check`, `average`, `demo` and `recipes`."""
 
 import dataclasses
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 import halfstep
 from halfstep.cli.options import (
-    BatchSize,
-    Config,
-    Device,
-    Devices,
-    FeatureStyle,
     Json,
-    Overrides,
-    Precision,
-    Tokenizer,
     print_json,
 )
+from halfstep.cli.run_flags import with_run_flags
 from halfstep.errors import Stopped, UserError
 
 if TYPE_CHECKING:
     from halfstep.api.flags import RunFlags
 
-Train = Annotated[
-    list[str] | None, Option(metavar="DATA", help="A training manifest; repeat it for several.")
-]
-Val = Annotated[
-    list[str] | None, Option(metavar="DATA", help="A validation manifest; repeat it for several.")
-]
-Out = Annotated[
-    Path | None, Option(metavar="DIR", help="The run folder; a run in it is resumed. Default: a new one.")
-]
-Init = Annotated[
-    str | None, Option(metavar="MODEL", help="Start from this model's architecture, features and weights.")
-]
-NewVocabulary = Annotated[
-    bool | None,
-    Option("--new-vocabulary", help="Learn the vocabulary from the training text, in place of any other."),
-]
-Accumulate = Annotated[
-    int | None, Option(min=1, metavar="N", help="Batches to add up for each optimizer step.")
-]
-MaxSteps = Annotated[
-    int | None, Option(min=1, metavar="N", help="Optimizer steps; replaces any limit on epochs.")
-]
-Seed = Annotated[
-    int | None, Option(min=0, metavar="N", help="Of the weights, the order and the augmentation.")
-]
-LogEvery = Annotated[int | None, Option(min=1, metavar="N", help="Steps between rows of metrics.jsonl.")]
 
+def _speaks() -> bool:
+    """Of the processes that a launcher started, only the first does."""
+    from halfstep.engine.parallel.place import launched_place
 
-def _with_run_flags(body: Callable[[str, list[str], "RunFlags", bool], None]) -> Callable[..., None]:
-    """Gives a command the arguments that `train` and `check` share."""
-
-    def command(
-        config: Config,
-        overrides: Overrides = None,
-        train: Train = None,
-        val: Val = None,
-        out: Out = None,
-        init: Init = None,
-        new_vocabulary: NewVocabulary = None,
-        tokenizer: Tokenizer = None,
-        feature_style: FeatureStyle = None,
-        device: Device = None,
-        devices: Devices = None,
-        accumulate: Accumulate = None,
-        batch_size: BatchSize = None,
-        precision: Precision = None,
-        max_steps: MaxSteps = None,
-        seed: Seed = None,
-        log_every: LogEvery = None,
-        as_json: Json = False,
-    ) -> None:
-        flags: RunFlags = {
-            "train": train,
-            "val": val,
-            "out": out,
-            "init": init,
-            "new_vocabulary": new_vocabulary,
-            "tokenizer": tokenizer,
-            "feature_style": feature_style,
-            "device": device,
-            "devices": devices,
-            "accumulate": accumulate,
-            "batch_size": batch_size,
-            "precision": precision,
-            "max_steps": max_steps,
-            "seed": seed,
-            "log_every": log_every,
-        }
-        body(config, overrides or [], flags, as_json)
-
-    command.__name__, command.__doc__ = body.__name__, body.__doc__
-    return command
+    return (place := launched_place()) is None or place.rank == 0
 
 
 @contextmanager
@@ -107,23 +34,61 @@ def _exiting_when_stopped() -> Iterator[None]:
     try:
         yield
     except Stopped as stop:
-        print(stop, file=sys.stderr)
+        if _speaks():
+            print(stop, file=sys.stderr)
         raise typer.Exit(128 + stop.signal) from None
 
 
-@_with_run_flags
-def train(config: str, overrides: list[str], flags: "RunFlags", as_json: bool) -> None:
+@with_run_flags
+def train(config: str, overrides: list[str], flags: "RunFlags", as_json: Json = False) -> None:
     """Train a model, or resume its training."""
     with _exiting_when_stopped():
         run = halfstep.train(config, overrides, **flags)
+    if not _speaks():
+        return
     if as_json:
         print_json(dataclasses.asdict(run))
     else:
-        print(f"model: {run.model}")
+        print(f"model: {run.model}\nreport: {run.folder / 'report.html'}")
 
 
-@_with_run_flags
-def check(config: str, overrides: list[str], flags: "RunFlags", as_json: bool) -> None:
+@with_run_flags
+def profile(
+    config: str,
+    overrides: list[str],
+    flags: "RunFlags",
+    compare: Annotated[str, Option(metavar="fp32,bf16", help="Precisions to run the same batches in.")] = "",
+    steps: Annotated[
+        int | None, Option(min=1, metavar="N", help="Steps to time. Default: three seconds' worth.")
+    ] = None,
+    nsight: Annotated[
+        bool, Option("--nsight", help="Leave the GPU's kernels to Nsight, and mark NVTX ranges.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show where a training step's time goes, and what would speed it up."""
+    from rich.console import Console
+
+    from halfstep.observe.profile.summary import summary
+
+    kinds = compare.split(",") if compare else []
+    with _exiting_when_stopped():
+        runs = halfstep.profile(config, overrides, compare=kinds, steps=steps, nsight=nsight, **flags)
+    if not _speaks():
+        return
+    if as_json:
+        print_json({"runs": [dataclasses.asdict(run) for run in runs]})
+    else:
+        console = Console(
+            markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 100
+        )
+        for part in summary(runs):
+            console.line()
+            console.print(part, soft_wrap=isinstance(part, str))
+
+
+@with_run_flags
+def check(config: str, overrides: list[str], flags: "RunFlags", as_json: Json = False) -> None:
     """Check a config and its data, or manifests, without training."""
     from halfstep.api.flags import split_paths
     from halfstep.data.audio import AUDIO_SUFFIXES
@@ -166,7 +131,20 @@ def _print_findings(found: dict[str, Any]) -> None:
         print("no problems found")
 
 
-def demo(out: Out = None) -> None:
+def average(
+    models: Annotated[
+        list[str],
+        Argument(metavar="MODEL...", help="Checkpoints or model folders, or a run for its best ones."),
+    ],
+    dest: Annotated[str, Argument(metavar="DEST", help="The model folder to write.")],
+) -> None:
+    """Average the weights of several checkpoints."""
+    print(halfstep.average(models, dest))
+
+
+def demo(
+    out: Annotated[Path | None, Option(metavar="DIR", help="Default: a new folder in runs/demo.")] = None,
+) -> None:
     """Train a small recogniser on synthetic speech, and try it on voices that it has not heard."""
     from halfstep.api.demo import run_demo
 

@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from halfstep.compat import nemo_data, nemo_fine_tuning, nemo_model, nemo_optim, nemo_trainer, nemo_vocabulary
+from halfstep.compat import (
+    nemo_data,
+    nemo_fine_tuning,
+    nemo_manager,
+    nemo_model,
+    nemo_optim,
+    nemo_trainer,
+    nemo_vocabulary,
+)
 from halfstep.compat.nemo_kinds import refuse_other_kinds
 from halfstep.compat.nemo_translation import SWITCHED_OFF, Block, Translation
 from halfstep.config.ctc import CtcConfig
@@ -62,7 +70,7 @@ def translate(
     splits = nemo_data.translate_data(model)
     nemo_vocabulary.translate_vocabulary(root, model, decoder, splits)
     nemo_trainer.translate_trainer(root, splits)
-    nemo_trainer.translate_exp_manager(root, model)
+    nemo_manager.translate_exp_manager(root, model, splits["val"])
     nemo_optim.translate_optim(model)
     _translate_the_rest(root, model)
 

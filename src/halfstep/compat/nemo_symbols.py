@@ -20,6 +20,10 @@ from halfstep.messages import note
 _REMEDY = f"Give --tokenizer with its {TOKENIZER_FILE}, that file's folder, or a .nemo file that holds it."
 
 
+class ListedPieces(CharacterVocabulary):
+    """Stands for a SentencePiece tokenizer that is missing, in a run that replaces it."""
+
+
 class Symbols:
     """Reads the config at once, so that its faults are reported with the others, and any files later."""
 
@@ -65,7 +69,7 @@ class Symbols:
                     note(f"{path} holds no tokenizer, so {place} is used, which has the model's pieces")
                     return found
         if self._listed and not needs_tokenizer:
-            return _as_labels(self._listed)
+            return ListedPieces(_as_labels(self._listed).symbols)
         size = f" of {len(self._listed):,} pieces" if self._listed else ""
         origin = f", which was in {folder}" if folder else ""
         raise UserError(

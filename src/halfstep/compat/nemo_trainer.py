@@ -1,11 +1,10 @@
-"""Translating Lightning's trainer, in its old and new spellings, and NeMo's experiment manager."""
+"""Translating Lightning's trainer, in its old and new spellings."""
 
 import math
-from pathlib import Path
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from halfstep.compat.nemo_translation import OFF, SWITCHED_OFF, Block
+from halfstep.compat.nemo_translation import OFF, Block
 
 _PRECISIONS = {
     **dict.fromkeys(["32", "32-true", "fp32"], "fp32"),
@@ -21,66 +20,30 @@ _ACCELERATORS = {
     **dict.fromkeys(["auto", "ddp", "ddp2", "ddp_spawn", "ddp_sharded", "dp", "horovod"], "auto"),
 }
 _TRAINER_REFUSED = {
-    "max_time": "a time limit",
-    "resume_from_checkpoint": "resuming from a Lightning checkpoint (--init starts from its weights)",
     "callbacks": "Lightning's callbacks",
-    "early_stop_callback": "early stopping",
     "overfit_batches overfit_pct": "overfitting on a few batches (limit_train_batches comes close)",
     "auto_lr_find auto_scale_batch_size": "Lightning's tuner",
-    "stochastic_weight_avg": "weight averaging",
+    "stochastic_weight_avg": "this weight averaging (`halfstep average` averages checkpoints)",
     "truncated_bptt_steps": "truncated backpropagation",
     "tpu_cores ipus": "this accelerator",
 }
 _TRAINER_IGNORED = {
     "strategy distributed_backend plugins replace_sampler_ddp use_distributed_sampler prepare_data_per_node "
     "auto_select_gpus": "halfstep shares the work among devices itself",
-    "sync_batchnorm": "each micro-batch has its own statistics, on any number of devices",
+    "sync_batchnorm": "each micro-batch has its own statistics, unless --sync-batchnorm is given",
     "logger flush_logs_every_n_steps log_save_interval log_gpu_memory track_grad_norm move_metrics_to_cpu": (
         "metrics always go to metrics.jsonl in the run's folder"
     ),
     "enable_checkpointing checkpoint_callback weights_save_path": "checkpoints always go to the run's folder",
     "benchmark deterministic inference_mode amp_backend barebones": "halfstep chooses this itself",
     "num_sanity_val_steps": "the data is checked before training instead",
-    "min_epochs min_steps": "nothing stops a run early",
     "enable_model_summary weights_summary process_position": "halfstep prints its own summary and progress",
     "reload_dataloaders_every_n_epochs reload_dataloaders_every_epoch multiple_trainloader_mode": (
         "the manifests are read once, as one set"
     ),
     "detect_anomaly terminate_on_nan": "a step whose gradients are not finite is always skipped",
-    "profiler": "Lightning's profilers do not apply to halfstep's training loop",
+    "profiler": "every run profiles a step, and `halfstep profile` tells more",
     "limit_predict_batches": "training makes no prediction pass",
-}
-_MANAGER_REFUSED = {
-    "resume_from_checkpoint": "resuming from a Lightning checkpoint (--init starts from its weights)",
-    "create_early_stopping_callback create_ipl_epoch_stopper_callback": "early stopping",
-    "max_time_per_run": "a time limit",
-    "ema.enable": "a moving average of the weights",
-}
-_LOGGERS = ("wandb", "mlflow", "dllogger", "clearml", "neptune")
-_MANAGER_IGNORED = {
-    "version use_datetime_version": "run folders are numbered; --out names one",
-    "resume_ignore_no_checkpoint": "a run with nothing to resume starts afresh",
-    "resume_past_end": "a finished run is never overwritten",
-    "disable_validation_on_resume": "a resumed run validates at the same steps as an unbroken one",
-    "create_checkpoint_callback": "checkpoints always go to the run's folder",
-    "ema early_stopping_callback_params ipl_epoch_stopper_callback_params": SWITCHED_OFF,
-    "summary_writer_kwargs": "halfstep sets up TensorBoard itself",
-    "files_to_copy": "the run's folder gets the resolved config and no other copies",
-    "log_step_timing log_delta_step_timing step_timing_kwargs log_tflops_per_sec_per_gpu": (
-        "speed is always logged"
-    ),
-    "log_local_rank_0_only log_global_rank_0_only seconds_to_sleep": "a run has one log",
-    "create_preemption_callback create_straggler_detection_callback straggler_detection_params "
-    "create_fault_tolerance_callback fault_tolerance": "NeMo's cluster callbacks are not run",
-}
-_CHECKPOINT_IGNORED = {
-    "filepath dirpath filename prefix postfix auto_insert_metric_name": "halfstep names its checkpoints",
-    "every_n_epochs every_n_val_epochs every_n_train_steps train_time_interval period "
-    "save_on_train_epoch_end": "checkpoints are written at each validation and every few minutes",
-    "save_last save_weights_only save_last_n_optim_states async_save verbose model_parallel_size": (
-        "the newest checkpoints are always kept whole, so that the run can resume"
-    ),
-    "always_save_nemo save_nemo_on_train_end": "the trained model is saved as a halfstep model folder",
 }
 
 
@@ -112,10 +75,14 @@ def translate_trainer(root: Block, splits: dict[str, Block]) -> None:
     trainer.ignore_all(_TRAINER_IGNORED)
     batch_size = translation.setting("data.train.batch_size", 32)
     has_other_norm = translation.setting("model.encoder.conv_norm") not in (None, "batch")
-    if trainer.peek("sync_batchnorm") not in OFF and batch_size in range(1, 8) and not has_other_norm:
+    is_frozen = translation.setting("freeze.encoder") or translation.setting("freeze.batch_norm")
+    is_unheeded = trainer.peek("sync_batchnorm") not in OFF and not translation.setting(
+        "trainer.sync_batchnorm"
+    )
+    if is_unheeded and batch_size in range(1, 8) and not (has_other_norm or is_frozen):
         translation.warnings.append(
             f"{trainer.spelling('sync_batchnorm')} has no effect, and batch-norm statistics over "
-            f"micro-batches of {batch_size} are noisy; use a batch size of 8 or more"
+            f"micro-batches of {batch_size} are noisy; use a batch size of 8 or more, or --sync-batchnorm"
         )
 
 
@@ -183,45 +150,3 @@ def _translate_limits(trainer: Block, splits: dict[str, Block]) -> None:
         trainer.overrule("max_steps max_epochs", "fast_dev_run takes its place")
         trainer.put("trainer.max_steps", trial_batches, "fast_dev_run")
         trainer.translation.settings.pop("trainer.max_epochs", None)
-
-
-def translate_exp_manager(root: Block, model: Block) -> None:
-    manager = root.child("exp_manager")
-    root.put("name", root.get("name", str), "name")
-    manager.put("name", manager.get("name", str), "name")
-    manager.put("output.parent", manager.get("exp_dir", str), "exp_dir")
-    if manager.peek("name") not in (None, root.peek("name")):
-        if root.is_overridden("name") and not manager.is_overridden("name"):
-            root.put("name", root.get("name", str), "name")
-            manager.overrule("name", "name takes its place")
-        else:
-            root.overrule("name", f"{manager.spelling('name')} takes its place")
-    if folder := manager.get("explicit_log_dir", str):
-        manager.put("output.parent", str(Path(folder).parent), "explicit_log_dir")
-        manager.put("name", Path(folder).name, "explicit_log_dir")
-        manager.overrule("exp_dir name", "explicit_log_dir takes its place")
-    manager.copy("output", {"resume_if_exists": "resume", "create_tensorboard_logger": "tensorboard"})
-
-    for logger in _LOGGERS:
-        switch = f"create_{logger}_logger"
-        manager.ignore(f"{switch} {logger}_logger_kwargs", "metrics go to metrics.jsonl and TensorBoard only")
-        if manager.peek(switch) not in OFF and not manager.is_overridden(switch):
-            manager.translation.notes.append(
-                f"{manager.spelling(switch)} has no effect: metrics go to metrics.jsonl and TensorBoard only"
-            )
-    manager.refuse_if_on(_MANAGER_REFUSED)
-    manager.ignore_all(_MANAGER_IGNORED)
-    _translate_checkpoints(manager.child("checkpoint_callback_params"), model)
-
-
-def _translate_checkpoints(checkpoints: Block, model: Block) -> None:
-    checkpoints.copy("output", {"monitor": "monitor", "save_top_k": "keep_best"})
-    checkpoints.put(
-        "output.mode", checkpoints.choose("mode", {"min": "min", "max": "max", "auto": "min"}), "mode"
-    )
-    if checkpoints.get("save_best_model", bool, False):
-        checkpoints.put("output.model", "best", "save_best_model")
-    checkpoints.ignore_all(_CHECKPOINT_IGNORED)
-    # With use_cer, what NeMo calls val_wer is the character error rate.
-    if model.get("use_cer", bool, False) and checkpoints.peek("monitor") in (None, "val_wer"):
-        model.put("output.monitor", "val_cer", "use_cer")

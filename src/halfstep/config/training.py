@@ -1,8 +1,11 @@
 """Settings that every task shares: optimizer, schedule, trainer and run folder."""
 
+import re
+from datetime import timedelta
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -17,6 +20,19 @@ from halfstep.config.section import Probability, Section
 Beta = Annotated[float, Field(ge=0, lt=1)]
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16", "fp64", "prefer-bf16", "prefer-fp16"]
 DeviceName = Literal["auto", "cpu", "cuda"]
+
+
+def _to_seconds(value: object) -> object:
+    if isinstance(value, str) and re.fullmatch(r"(\d+:){2,3}\d+", value.strip()):
+        parts = reversed(value.split(":"))
+        return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))
+    try:
+        return timedelta(**value).total_seconds() if isinstance(value, dict) else float(str(value))
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("a time is seconds, HH:MM:SS, DD:HH:MM:SS or {hours: 3, minutes: 50}") from None
+
+
+Seconds = Annotated[PositiveFloat, BeforeValidator(_to_seconds)]
 
 
 class OptimizerConfig(Section):
@@ -86,19 +102,45 @@ class ScheduleConfig(Section):
         return self
 
 
+class EarlyStopConfig(Section):
+    monitor: str | None = None
+    """The validation metric; that of `output.monitor`, with its mode, if absent."""
+    mode: Literal["min", "max"] = "min"
+    patience: NonNegativeInt = 10
+    """How many validations in a row without a gain end the run."""
+    min_gain: NonNegativeFloat = 0.0
+    good_enough: float | None = None
+    """A result better than this ends the run at once, as does one worse than `hopeless`."""
+    hopeless: float | None = None
+    min_steps: NonNegativeInt = 0
+    """The run goes on for at least this many steps, and `min_epochs` epochs."""
+    min_epochs: NonNegativeInt = 0
+
+
 class TrainerConfig(Section):
     max_steps: PositiveInt | None = None
     max_epochs: PositiveInt | None = None
     """With `max_steps` too, the earlier of the two ends the run."""
+    max_time: Seconds | None = None
+    """Save and stop this long after the command began. The same command then goes on for as long again."""
+    early_stop: EarlyStopConfig | None = None
     accumulate: PositiveInt = 1
     devices: PositiveInt | Literal[-1] = 1
     """The global batch is batch size × devices × accumulate, on any machine. -1 counts the devices found."""
     device: DeviceName = "auto"
+    threads: PositiveInt | None = None
+    """For each process. By default a host's cores are shared out."""
+    sync_batchnorm: bool = False
+    """Take batch-norm statistics over all devices. The run then depends on how many there are."""
     precision: PrecisionName = "auto"
     """A `prefer-` type is used only where it is fast; the others are obeyed exactly."""
     clip_norm: PositiveFloat | None = None
     clip_value: PositiveFloat | None = None
     log_every: PositiveInt = 10
+    timing_window: PositiveInt | None = None
+    """How many of the latest steps the logged speeds are taken over; `log_every` if absent."""
+    profile_step: NonNegativeInt | None = None
+    """The step to profile, 0 for none. By default an early one on a CPU, and the last one on a GPU."""
     val_every_epochs: PositiveFloat = 1.0
     """0.25 validates four times an epoch. The last step is always validated."""
     val_every_steps: PositiveInt | None = None
@@ -106,26 +148,47 @@ class TrainerConfig(Section):
     progress_bar: bool = True
 
 
+class WandbConfig(Section):
+    project: str | None = None
+    name: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    job_type: str | None = None
+    id: str | None = None
+    notes: str | None = None
+    tags: list[str] | None = None
+    offline: bool = False
+
+
 class OutputConfig(Section):
     parent: str = "runs"
     """Without `--out`, a run goes to a numbered folder in PARENT/NAME."""
     resume: bool = False
     """Without `--out`, continue the newest of those folders instead of starting another."""
+    must_resume: bool = False
+    """With `resume`, it is an error if there is nothing to continue."""
+    resume_from: str | None = None
+    """A checkpoint elsewhere to continue from, with its optimizer and its step."""
     tensorboard: bool = True
+    wandb: WandbConfig | None = None
+    """Also log to Weights & Biases, if it is installed."""
     monitor: str | None = None
     """The validation metric that ranks checkpoints; the task's main one if absent."""
     mode: Literal["min", "max"] = "min"
     keep_best: NonNegativeInt | Literal[-1] = 1
     """How many of the best checkpoints to keep beside the last two; -1 keeps all."""
-    model: Literal["last", "best"] = "last"
-    """Which checkpoint becomes the run's `model/`."""
+    model: Literal["last", "best", "average"] = "last"
+    """Which checkpoint becomes the run's `model/`. `average` is the mean of the best that are kept."""
     save_every_minutes: PositiveFloat = 10.0
     """Checkpoints are written at each validation and at least this often."""
+    save_every_steps: PositiveInt | None = None
+    """And at each multiple of this step."""
 
 
 class TrainingConfig(Section):
     """What the engine needs to know about a run. Each task's config extends it."""
 
+    task: str
     name: str = "run"
     seed: NonNegativeInt = 0
     optimizer: OptimizerConfig = OptimizerConfig()

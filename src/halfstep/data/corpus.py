@@ -1,5 +1,6 @@
 """Opening the recordings of manifests: to check them, and to load them while a run goes on."""
 
+import dataclasses
 import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -45,8 +46,8 @@ class Finding:
         return f"{self.utterance.where} is {self.file_seconds:.2f} s long, not {self.utterance.duration:g} s"
 
 
-def load_clip(utterance: Utterance, split: SpeechSplit, sample_rate: int) -> Samples:
-    """The samples that `inspect` measures. A clip without a duration may only now break a limit."""
+def load_clip(utterance: Utterance, split: SpeechSplit, sample_rate: int) -> Recording:
+    """With the samples that `inspect` measures. A clip without a duration may only now break a limit."""
     try:
         recording = _load(utterance, split, sample_rate)
     except AudioError as error:
@@ -56,7 +57,7 @@ def load_clip(utterance: Utterance, split: SpeechSplit, sample_rate: int) -> Sam
         raise AudioError(
             f"{utterance.where} is {seconds:.2f} s long, and {limit} is {getattr(split, limit):g}."
         )
-    return _trimmed(recording, split)
+    return dataclasses.replace(recording, samples=_trimmed(recording, split))
 
 
 def inspect(utterance: Utterance, split: SpeechSplit, sample_rate: int) -> Finding:

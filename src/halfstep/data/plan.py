@@ -1,6 +1,7 @@
 """The batch plan: which examples each step takes. It depends on the data, the seed and the step alone."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 Integers = NDArray[np.int64]
 
 SHARDS_IN_WINDOW = 16
+_MOST_SEARCHED = 5000
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Draw:
 
     indices: list[int]
     seed: int
+    step: int = 0
+    """The steps made before its own, in training. Whatever anneals is a function of this."""
 
 
 @dataclass(eq=False)
@@ -58,16 +62,17 @@ class BatchPlan:
         """All micro-batches of the first epoch."""
         return [draw for step in range(self.steps_per_epoch) for draw in self.step(step)]
 
-    def largest(self, sizes: Integers) -> Draw:
-        """The costliest micro-batch that any epoch can have, given each example's size."""
-        if not self.shuffle:
-            draws = (draw for step in range(self.steps_per_epoch) for draw in self.step(step))
-            return max(draws, key=lambda draw: sizes[draw.indices].sum())
-        return Draw(self._fill(np.argsort(-sizes, kind="stable")).tolist(), self.seed)
+    def largest(self, sizes: Integers, steps: range) -> Draw:
+        """The largest micro-batch of these steps, given each example's size.
 
-    def _fill(self, candidates: Integers) -> Integers:
-        """The first of these examples that fit into one micro-batch."""
-        return candidates[: self.batch_size]
+        Of very many steps only the first are searched, and an outlier that those lack is swapped in.
+        """
+        draws = (draw for step in steps for draw in self.step(step))
+        found = max(itertools.islice(draws, _MOST_SEARCHED), key=lambda draw: sizes[draw.indices].sum())
+        longest, *others = sorted(found.indices, key=lambda index: -sizes[index])
+        if next(draws, None) and sizes.max() > 1.5 * sizes[longest]:
+            return Draw([int(sizes.argmax()), *others], found.seed)
+        return found
 
     def _members(self, epoch: int, number: int) -> Integers:
         return self._order(self.seed, epoch)[number * self.batch_size : (number + 1) * self.batch_size]

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
+MOST_LOADERS = 64
 
 
 def prefetched(
@@ -31,6 +32,6 @@ def prefetched(
 
 
 def loader_threads(device_type: str, wanted: int | None = None) -> int:
-    """No more than there are cores. A model on the CPU needs those itself, so by default it gets one."""
-    default = 1 if device_type == "cpu" else 8
-    return min(os.cpu_count() or 1, default if wanted is None else wanted)
+    """A model on the CPU needs the cores itself, so by default it gets one. Slow storage may want many."""
+    default = 1 if device_type == "cpu" else min(os.cpu_count() or 1, 8)
+    return default if wanted is None else min(wanted, MOST_LOADERS)

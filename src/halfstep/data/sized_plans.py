@@ -18,18 +18,6 @@ class Budget:
     costs: Integers
     most: int
 
-    def fill(self, candidates: Integers, most_examples: int) -> Integers:
-        """The first candidate, and each further one that still fits."""
-        taken: list[int] = []
-        left = self.most
-        while len(candidates) and len(taken) < most_examples:
-            taken.append(candidates[0])
-            left -= self.costs[candidates[0]]
-            candidates = candidates[1:]
-            if len(candidates) and self.costs[candidates[0]] > left:
-                candidates = candidates[self.costs[candidates] <= left]
-        return np.array(taken)
-
 
 class _Cutter:
     """Cuts stretches of a row of examples into parts. One that is over the limit by itself goes alone."""
@@ -83,9 +71,6 @@ class FilledPlan(BatchPlan):
     @property
     def global_batch(self) -> int:
         return round(self.examples * min(self.micro_batches_per_step / self._count, 1))
-
-    def _fill(self, candidates: Integers) -> Integers:
-        return self.budget.fill(candidates, self.batch_size)
 
     def _members(self, epoch: int, number: int) -> Integers:
         order, bounds = self._cut(epoch if self.shuffle else 0)
@@ -147,17 +132,6 @@ class GlobalPlan(BatchPlan):
         start, stop = starts[within : within + 2]
         bounds = pairwise(cutter.cut(start, stop, cutter.fewest(start, stop)))
         return [self._draw(order[first:last], epoch, within, n) for n, (first, last) in enumerate(bounds)]
-
-    def _fill(self, candidates: Integers) -> Integers:
-        most = self.batch_size
-        if self._is_regular:
-            most = -(-self.step_size // self.micro_batches_per_step)
-        elif self.sizes is None:
-            most = min(most, self.step_size)
-        else:  # a step ends within an example of its share
-            share = self.sizes.sum() / self._steps + self.sizes.max()
-            most = min(most, int(np.cumsum(self.sizes[candidates]).searchsorted(share, "right")))
-        return self.budget.fill(candidates, most) if self.budget else candidates[:most]
 
     @functools.lru_cache(maxsize=2)  # noqa: B019
     def _cut(self, epoch: int) -> tuple[Integers, list[int], _Cutter]:

@@ -15,7 +15,8 @@ from halfstep.errors import UserError
 from halfstep.messages import warn
 from halfstep.tasks.task import Metrics
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 lacks `left_out` and `best_steps`."""
 OPTIMIZER, PROGRESS = "optimizer.safetensors", "progress.json"
 KEEP_LAST = 2
 """So that damage to the newest checkpoint loses only the steps since the one before."""
@@ -27,8 +28,12 @@ class Progress:
 
     step: int = 0
     skipped_steps: int = 0
+    left_out: int = 0
+    """How often an example was drawn for a step and could not be used."""
     loss_scale: tuple[float, int] | None = None
     validations: dict[int, Metrics] = field(default_factory=dict)
+    best_steps: list[int] = field(default_factory=list)
+    """Of the checkpoints that are kept for their validation, the best first."""
     settings: dict[str, Any] = field(default_factory=dict)
     """The config. With the fields below, it tells whether a resumed run is still the same run."""
     precision: str | None = None
@@ -101,14 +106,17 @@ class Checkpoints:
         numbers = (path.name.removeprefix("step-") for path in self.folder.glob("step-*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
+    def progress(self, step: int) -> Progress | None:
+        """None, with a warning, if that checkpoint is not whole."""
+        try:
+            return read_progress(self.path(step))
+        except (OSError, ValueError, TypeError) as error:
+            warn(f"the checkpoint {self.path(step)} is damaged ({error}), so it is passed over.")
+            return None
+
     def newest(self) -> Progress | None:
         """Of the newest checkpoint that is whole."""
-        for step in reversed(self.steps()):
-            try:
-                return read_progress(self.path(step))
-            except (OSError, ValueError, TypeError) as error:
-                warn(f"the checkpoint {self.path(step)} is damaged ({error}), so it is passed over.")
-        return None
+        return next(filter(None, map(self.progress, reversed(self.steps()))), None)
 
     def save(self, progress: Progress, write_tensors: Callable[[Path], None]) -> None:
         with writing_folder(self.path(progress.step)) as folder:
@@ -132,9 +140,3 @@ class Checkpoints:
             shutil.rmtree(self.path(step), ignore_errors=True)
         for remains in self.folder.glob(".step-*"):
             shutil.rmtree(remains, ignore_errors=True)
-
-    def copy_model(self, step: int, target: Path) -> None:
-        with writing_folder(target) as folder:
-            for path in self.path(step).iterdir():
-                if path.name not in (OPTIMIZER, PROGRESS):
-                    shutil.copy(path, folder)

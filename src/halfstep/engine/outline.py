@@ -13,15 +13,17 @@ from halfstep.tasks.task import Task
 _LOWEST_USEFUL_PEAK, _HIGHEST_ADAM_RATE = 5e-5, 0.1
 
 
-def monitored(config: TrainingConfig, metrics: Sequence[str]) -> str:
-    """The metric that ranks checkpoints."""
-    monitor = (config.output.monitor or metrics[0]).removeprefix("val_")
-    if monitor not in metrics:
-        raise UserError(
-            f"{config.spelling('output.monitor')} is {config.output.monitor!r}, which this task does not "
-            f"measure. Use one of: {', '.join(f'val_{name}' for name in metrics)}."
-        )
-    return monitor
+def monitored(config: TrainingConfig, metrics: Sequence[str]) -> tuple[str, str]:
+    """The metric that ranks checkpoints, and the one that early stopping watches."""
+    ranking, early_stop = config.output.monitor or metrics[0], config.trainer.early_stop
+    stopping = (early_stop and early_stop.monitor) or ranking
+    for key, monitor in {"output.monitor": ranking, "trainer.early_stop.monitor": stopping}.items():
+        if monitor.removeprefix("val_") not in metrics:
+            raise UserError(
+                f"{config.spelling(key)} is {monitor!r}, which this task does not measure. Use one of: "
+                f"{', '.join(f'val_{name}' for name in metrics)}."
+            )
+    return ranking.removeprefix("val_"), stopping.removeprefix("val_")
 
 
 class Outline:
@@ -34,12 +36,14 @@ class Outline:
         ]
         self.total_steps = int(min(self._limits))
         self.schedule = Schedule(config.schedule, config.optimizer.lr, self.total_steps)
-        self.monitor = monitored(config, task.metric_names)
+        self.monitor, self.stop_monitor = monitored(config, task.metric_names)
+        self.validation_period = trainer.val_every_steps or trainer.val_every_epochs * self.steps_per_epoch
+        if trainer.early_stop and task.val is None:
+            raise UserError("early stopping needs validation data. Give --val MANIFEST, or switch it off.")
 
     def validates_after(self, step: int) -> bool:
         """`step` counts the steps that are done."""
-        trainer = self.config.trainer
-        period = trainer.val_every_steps or trainer.val_every_epochs * self.steps_per_epoch
+        period = self.validation_period
         return step == self.total_steps or math.floor(step / period + 1e-9) > math.floor(
             (step - 1) / period + 1e-9
         )

@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 
 def first_overflow(model: nn.Module, forward: Callable[[], Tensor]) -> str | None:
-    """Runs a forward and a backward pass, and describes the first place with NaN or infinity."""
+    """Runs a forward and a backward pass, and describes the first place with NaN or infinity.
+
+    The loss is the first number that `forward` gives.
+    """
     found: list[str] = []
 
     def check(place: str, value: object) -> None:
@@ -29,7 +32,7 @@ def first_overflow(model: nn.Module, forward: Callable[[], Tensor]) -> str | Non
         if weight.requires_grad:
             hooks.append(weight.register_hook(partial(check, f"the gradient of {name}")))
     try:
-        loss = forward()
+        loss = forward()[0]
         check("the loss", loss)
         loss.backward()
     finally:

@@ -52,6 +52,11 @@ def fast_fp32(device: torch.device) -> Iterator[None]:
         matmul.fp32_precision = previous
 
 
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else machine.cpu_name()
 

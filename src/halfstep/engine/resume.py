@@ -1,8 +1,7 @@
 """What a resumed run keeps from its checkpoint, and what it has to say about changes since."""
 
+from pathlib import Path
 from typing import Any, TypeVar
-
-import torch
 
 from halfstep.config.document import ABSENT, lookup, walk, within
 from halfstep.config.training import TrainingConfig
@@ -10,7 +9,6 @@ from halfstep.config.validation import shown
 from halfstep.engine.checkpoints import Progress
 from halfstep.engine.outline import Outline
 from halfstep.engine.precision import Precision
-from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import UserError
 from halfstep.messages import counted, listed, say, warn
 from halfstep.tasks.task import Task
@@ -21,29 +19,24 @@ _FIXED = ("task", "model", "vocabulary", "freeze", "optimizer.name", "optimizer.
 """Settings that the saved tensors depend on."""
 _HARMLESS = (
     *("name", "output", "data.workers", "vocabulary.path"),
-    *(
-        "trainer.device",
-        "trainer.log_every",
-        "trainer.progress_bar",
-        "trainer.max_steps",
-        "trainer.max_epochs",
-    ),
+    *("trainer.device", "trainer.threads", "trainer.progress_bar", "trainer.profile_step"),
+    *("trainer.log_every", "trainer.timing_window"),
+    *("trainer.max_steps", "trainer.max_epochs", "trainer.max_time", "trainer.early_stop"),
 )
 """Settings that do not change what is learnt, or whose change is reported with the schedule."""
 
 
-def resolve_devices(config: Config, progress: Progress, device: torch.device) -> Config:
+def resolve_devices(config: Config, progress: Progress, found: int) -> Config:
     """`devices: -1` counts the devices found at the first start, so that the global batch is kept."""
     if config.trainer.devices != -1:
         return config
-    found = torch.cuda.device_count() if device.type == "cuda" else 1
     trainer = config.trainer.model_copy(
         update={"devices": progress.settings.get("trainer", {}).get("devices", found)}
     )
     return config.model_copy(update={"trainer": trainer})
 
 
-def compare_settings(config: TrainingConfig, progress: Progress, folder: RunFolder) -> None:
+def compare_settings(config: TrainingConfig, progress: Progress, run: Path) -> None:
     """Refuse to continue a run as another model, and report every other change."""
     changes = {
         key: f"{config.spelling(key)}: {_shown(old)} -> {_shown(new)}"
@@ -51,11 +44,9 @@ def compare_settings(config: TrainingConfig, progress: Progress, folder: RunFold
         if not _within_any(key, _HARMLESS)
     }
     if fixed := [text for key, text in changes.items() if _within_any(key, _FIXED)]:
-        raise UserError(
-            f"{folder.path} holds a run of another model. Give another --out, or undo:{listed(fixed, 8)}"
-        )
+        raise UserError(f"{run} holds a run of another model. Give another --out, or undo:{listed(fixed, 8)}")
     if changes:
-        warn(f"the settings differ from those of the run in {folder.path}:{listed(list(changes.values()))}")
+        warn(f"the settings differ from those of the run in {run}:{listed(list(changes.values()))}")
 
 
 def carry_on(progress: Progress, outline: Outline, task: Task[Any], precision: Precision) -> None:
@@ -63,6 +54,7 @@ def carry_on(progress: Progress, outline: Outline, task: Task[Any], precision: P
     fingerprints = {"train": task.train.fingerprint, "val": task.val.fingerprint if task.val else ""}
     if progress.step:
         say(f"resuming after step {progress.step:,}")
+    if progress.fingerprints:  # which another toolkit's checkpoint lacks
         if fingerprints["train"] != progress.fingerprints["train"]:
             warn("the training data has changed, so some examples may be repeated or passed over.")
         if fingerprints["val"] != progress.fingerprints["val"] and progress.validations:

@@ -1,19 +1,33 @@
 """The folder that holds everything a run writes."""
 
+import errno
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import yaml
 from filelock import FileLock, Timeout
 
 from halfstep.config.training import TrainingConfig
-from halfstep.engine.checkpoints import Checkpoints, Progress
-from halfstep.errors import UserError
+from halfstep.engine.checkpoints import Checkpoints, Progress, writing_folder
+from halfstep.errors import TrainingError, UserError
 from halfstep.observe import metrics
 from halfstep.tasks.folder import WEIGHTS
+
+
+@contextmanager
+def explaining_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise TrainingError(
+            f"the run cannot write to its folder: {error}. Its checkpoints are untouched. Make room, then "
+            "start it again to resume."
+        ) from error
 
 
 class RunFolder:
@@ -24,13 +38,19 @@ class RunFolder:
         self._finished = self.checkpoints.folder / ".finished"
 
     @classmethod
-    def choose(cls, config: TrainingConfig, out: Path | None) -> "RunFolder":
-        """The folder that was asked for, or else a numbered one. Nothing is created yet."""
-        if out is not None:
-            return cls(out.expanduser())
+    def numbered(cls, config: TrainingConfig, *, newest: bool) -> "RunFolder":
+        """The newest of the config's numbered folders, or else the next one. Nothing is created yet."""
         parent = Path(config.output.parent).expanduser() / re.sub(r"[/\\\0]", "_", config.name)
-        newest = max((int(path.name) for path in parent.glob("*") if path.name.isdecimal()), default=0)
-        return cls(parent / str(newest if newest and config.output.resume else newest + 1))
+        last = max((int(path.name) for path in parent.glob("*") if path.name.isdecimal()), default=0)
+        return cls(parent / str(last if last and newest else last + 1))
+
+    @classmethod
+    def create_numbered(cls, config: TrainingConfig) -> "RunFolder":
+        """Runs that start at the same moment each get one of their own."""
+        while True:
+            with suppress(FileExistsError):
+                (folder := cls.numbered(config, newest=False)).path.mkdir(parents=True)
+                return folder
 
     def progress(self) -> Progress | None:
         """Of the run to resume, if any. Refuses a folder in which a new run would destroy something."""
@@ -57,8 +77,9 @@ class RunFolder:
         text = self._finished.read_text() if self.model.is_dir() and self._finished.is_file() else ""
         return int(text) if text.isdecimal() else 0
 
-    def publish_model(self, chosen_step: int, last_step: int) -> None:
-        self.checkpoints.copy_model(chosen_step, self.model)
+    def publish_model(self, write: Callable[[Path], None], last_step: int) -> None:
+        with writing_folder(self.model) as folder:
+            write(folder)
         self._finished.write_text(str(last_step))
 
     @contextmanager

@@ -40,13 +40,13 @@ class SkipWatch(Generic[Batch]):
             warn(f"step {progress.step:,} was not finite and is skipped ({progress.skipped_steps:,} so far).")
 
     def _diagnosis(self, micro_batches: Sequence[Batch]) -> str:
-        if not any(micro.count for micro in micro_batches):
+        if (found := self.trainer.locate_overflow(micro_batches)) is None:
             return "the training data can no longer be read, so the run stops. The warnings name the files."
-        place, micro = self.trainer.locate_overflow(micro_batches)
+        place, sources = found
         return (
             f"the run stops after {counted(self._in_a_row, 'step')} that were not finite, up to step "
             f"{self.progress.step:,}. The first overflow is in {place}. Earlier checkpoints are kept. "
-            f"{self.advice} The batch was:{listed(micro.sources, 64)}"
+            f"{self.advice} The batch was:{listed(sources, 64)}"
         )
 
     @property

@@ -55,7 +55,7 @@ class Convolution(nn.Module):
         self.out = Linear(width, width, bias=config.bias)
 
     def forward(self, x: Tensor, layout: Layout, rate: float) -> Branch:
-        x = self.depthwise(F.glu(self.expand(x)), layout)
+        x = self.depthwise(F.glu(self.expand(x)), layout, self.norm.centres_channels)
         normed: Normed = (
             self.norm(x, None, x.dtype)[1] if isinstance(self.norm, LayerNorm) else self.norm(x, layout)
         )

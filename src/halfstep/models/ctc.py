@@ -87,6 +87,6 @@ class CtcNetwork(nn.Module):
         encoder, forward = self.encoder, self.flops(layout)
         if not any(weight.requires_grad for weight in encoder.parameters()):
             return 2 * forward - encoder.flops(layout)
-        if isinstance(encoder, Wav2Vec2Encoder) and encoder.extractor.is_frozen:
-            return 3 * forward - 2 * encoder.extractor.flops(layout)
-        return 3 * forward
+        if isinstance(encoder, Wav2Vec2Encoder):
+            return 3 * forward - 2 * encoder.extractor.is_frozen * encoder.extractor.flops(layout)
+        return 3 * forward - 2 * encoder.flops(layout) + encoder.backward_flops(layout)

@@ -10,7 +10,7 @@ from halfstep.kernels.attention import Relative, attention, visible_pairs
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.linear import linear
 from halfstep.kernels.prepared import Form, Prepared, prepared
-from halfstep.nn.weights import Init, Preparable, Weighted
+from halfstep.nn.weights import Init, Preparable, Weighted, without_gradient
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
@@ -33,6 +33,8 @@ class SelfAttention(Preparable):
     def _joined(self) -> tuple[Tensor, Tensor | None]:
         parts = (self.query, self.key, self.value)
         biases: list[Tensor] = [part.bias for part in parts if part.bias is not None]
+        if biases and self.training:
+            biases[1] = without_gradient(biases[1])
         return torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None
 
     def prepared_as(self, form: Form) -> Prepared:

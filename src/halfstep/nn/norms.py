@@ -1,6 +1,8 @@
 """Norms over packed frames. The results of those that look along time go to `kernels.norm.activate`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +10,21 @@ from torch import Tensor, nn
 from halfstep.kernels.layer_norm import Branch, add_and_norm
 from halfstep.kernels.layout import Layout
 from halfstep.kernels.norm import Normed, batch_norm, fixed_norm, group_norm
+from halfstep.kernels.pooled_norm import pooled_batch_norm
 
 MOMENTUM = 0.1
+
+
+@dataclass(frozen=True)
+class Pool:
+    """How a batch norm shares its statistics with those of the other processes."""
+
+    sum_over_processes: Callable[[Tensor], Tensor]
+    weight: float
+    """Of this process's frames: 0 for a filler."""
+
+    def __call__(self, sums: Tensor) -> Tensor:
+        return self.sum_over_processes(self.weight * sums)
 
 
 class BatchNorm(nn.Module):
@@ -19,6 +34,7 @@ class BatchNorm(nn.Module):
     running_var: Tensor
     is_frozen = False
     """Use the running statistics in training too."""
+    pool: Pool | None = None
 
     def __init__(self, channels: int, eps: float) -> None:
         super().__init__()
@@ -27,15 +43,25 @@ class BatchNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(channels))
         self.register_buffer("running_mean", torch.zeros(channels))
         self.register_buffer("running_var", torch.ones(channels))
-        self.seen: list[tuple[int, Tensor, Tensor]] = []
+        self.seen: list[tuple[float, Tensor, Tensor, float]] = []
+        """Frames, mean, variance, and the factor that makes that variance unbiased."""
+
+    @property
+    def centres_channels(self) -> bool:
+        """Whether it takes each channel's own mean away."""
+        return self.training and not self.is_frozen
 
     def forward(self, x: Tensor, layout: Layout) -> Normed:
-        if self.is_frozen or not self.training:
+        if not self.centres_channels:
             return fixed_norm(
                 x, layout, self.running_mean, self.running_var, self.weight, self.bias, self.eps
             )
-        out, mean, variance = batch_norm(x, layout, self.weight, self.bias, self.eps)
-        self.seen.append((len(x), mean, variance))
+        if self.pool:
+            out, mean, variance = pooled_batch_norm(x, layout, self.weight, self.bias, self.eps, self.pool)
+            self.seen.append((self.pool.weight * len(x), mean, variance, 1.0))
+        else:
+            out, mean, variance = batch_norm(x, layout, self.weight, self.bias, self.eps)
+            self.seen.append((len(x), mean, variance, len(x) / max(len(x) - 1, 1)))
         return out
 
 
@@ -45,7 +71,7 @@ class GroupNorm(nn.Module):
 
     def __init__(self, channels: int, groups: int, eps: float = 1e-5, learnt: bool = True) -> None:
         super().__init__()
-        self.groups, self.eps = groups, eps
+        self.groups, self.eps, self.centres_channels = groups, eps, groups == channels
         for name, values in {"weight": torch.ones(channels), "bias": torch.zeros(channels)}.items():
             if learnt:
                 self.register_parameter(name, nn.Parameter(values))
@@ -57,6 +83,8 @@ class GroupNorm(nn.Module):
 
 
 class LayerNorm(nn.Module):
+    centres_channels = False
+
     def __init__(self, width: int, eps: float = 1e-5) -> None:
         super().__init__()
         self.eps = eps
@@ -66,6 +94,17 @@ class LayerNorm(nn.Module):
     def forward(self, stream: Tensor, branch: Branch | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The stream with the branch added, and the norm of each of its frames in `dtype`."""
         return add_and_norm(stream.to(self.weight.dtype), branch, self.weight, self.bias, self.eps, dtype)
+
+
+@contextmanager
+def pooling(norms: Sequence[BatchNorm], pool: Pool) -> Iterator[None]:
+    for norm in norms:
+        norm.pool = pool
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.pool = None
 
 
 def take_statistics(norms: Sequence[BatchNorm]) -> Tensor:
@@ -80,8 +119,10 @@ def take_statistics(norms: Sequence[BatchNorm]) -> Tensor:
     counts, means, variances = (row.split(sizes) for row in totals)
     for turn in range(max(len(norm.seen) for norm in norms)):
         places = [place for place, norm in enumerate(norms) if turn < len(norm.seen)]
-        frames, seen_means, seen_variances = zip(*(norms[place].seen[turn] for place in places), strict=True)
-        unbiased = [count**2 / max(count - 1, 1) for count in frames]
+        frames, seen_means, seen_variances, corrections = zip(
+            *(norms[place].seen[turn] for place in places), strict=True
+        )
+        unbiased = [count * correction for count, correction in zip(frames, corrections, strict=True)]
         torch._foreach_add_([counts[place] for place in places], frames)
         torch._foreach_add_([means[place] for place in places], torch._foreach_mul(seen_means, frames))
         torch._foreach_add_(

@@ -127,17 +127,25 @@ class TimeConv(Weighted):
     def prepared_as(self, form: Form) -> Prepared | None:
         return prepared(self.weight, self.bias, form) if self.is_pointwise else None
 
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, is_centred_next: bool = False) -> Tensor:
         if ready := self.ready_for(x):
             return ready(layout.subsample(x, self.stride))
         weight = self.weight if self.copies == 1 else self.weight.repeat(self.copies, 1, 1)
         out = convolve(
             x, weight, layout, stride=self.stride, dilation=self.dilation, lookahead=self.lookahead
         )
-        return out if self.bias is None else out + self.bias.to(out.dtype)
+        if self.bias is None:
+            return out
+        return out + (without_gradient(self.bias) if is_centred_next else self.bias).to(out.dtype)
 
     def flops(self, outputs: int) -> int:
         return self.copies * super().flops(outputs)
+
+
+def without_gradient(bias: Tensor) -> Tensor:
+    """For a bias that a later softmax or norm cancels. Its gradient would be rounding noise, which Adam and
+    Novograd scale up into steps that differ with the number of devices."""
+    return bias.detach() + 0 * bias
 
 
 def module_list(modules: Iterable[Module]) -> Sequence[Module]:

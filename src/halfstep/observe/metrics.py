@@ -28,7 +28,7 @@ class MetricLog:
         self._file = (folder / FILE).open("a+b")
         self._file.seek(0)
         self._file.truncate(sum(len(line) for line in self._rows_up_to(from_step)))
-        self._events = (
+        self.events = (
             SummaryWriter(str(folder), purge_step=from_step + 1, flush_secs=20) if tensorboard else None
         )
 
@@ -51,10 +51,10 @@ class MetricLog:
         self._file.write(json.dumps(row).encode() + b"\n")
         self._file.flush()
         for name, value in row.items():
-            if self._events and name != "step" and value is not None:
-                self._events.add_scalar(name, value, step)
+            if self.events and name != "step" and value is not None:
+                self.events.add_scalar(name, value, step)
 
     def close(self) -> None:
         self._file.close()
-        if self._events:
-            self._events.close()
+        if self.events:
+            self.events.close()

@@ -1,29 +1,57 @@
-"""How fast the steps since the last log line were."""
+"""How fast the latest steps were."""
 
+from collections import Counter, deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
-@dataclass
-class SpeedWindow:
-    """Wall-clock time, with waiting for data but without validation and checkpoints."""
+@dataclass(frozen=True)
+class Cost:
+    """Of one step, or summed over several. Wall-clock time, without validation and checkpoints."""
 
-    steps: int = 0
-    seconds: float = 0.0
-    waiting_seconds: float = 0.0
-    size: float = 0.0
-    flops: int = 0
+    steps: int
+    seconds: float
+    waiting_seconds: float
+    """For data, in the process that waited longest."""
+    size: float
+    flops: float
+    """Of all processes, like `size`."""
+    own_flops: float
+    phases: dict[str, float]
+    """This process's seconds. A GPU's are read now and then, and so may include earlier steps."""
 
-    def add(self, seconds: float, waiting_seconds: float, size: float, flops: int) -> None:
-        self.steps += 1
-        self.seconds += seconds
-        self.waiting_seconds += waiting_seconds
-        self.size += size
-        self.flops += flops
+    @classmethod
+    def total(cls, costs: Iterable["Cost"]) -> "Cost":
+        sums: Counter[str] = Counter()
+        phases: Counter[str] = Counter()
+        for cost in costs:
+            sums.update({name: value for name, value in vars(cost).items() if name != "phases"})
+            phases.update(cost.phases)
+        return cls(**sums, phases=dict(phases))
 
-    def metrics(self, size_unit: str) -> dict[str, float]:
+    @property
+    def step_seconds(self) -> float:
+        return self.seconds / self.steps
+
+    def metrics(self, size_unit: str, devices: int) -> dict[str, float]:
         return {
-            "step_seconds": self.seconds / self.steps,
+            "step_seconds": self.step_seconds,
             f"{size_unit}_per_second": self.size / self.seconds,
-            "tflops": self.flops / self.seconds / 1e12,
+            "tflops": self.flops / self.seconds / devices / 1e12,
             "data_wait_share": self.waiting_seconds / self.seconds,
         }
+
+
+class SpeedWindow:
+    """Slides over the latest typical steps. One that is not typical counts only until there is another."""
+
+    def __init__(self, length: int) -> None:
+        self._typical: deque[Cost] = deque(maxlen=length)
+
+    def add(self, cost: Cost, is_typical: bool) -> None:
+        if is_typical:
+            self._typical.append(cost)
+        self.latest = self._typical[-1] if self._typical else cost
+
+    def total(self) -> Cost:
+        return Cost.total(self._typical or [self.latest])

@@ -21,7 +21,7 @@ from halfstep.tasks.decoding import best_paths
 from halfstep.tasks.recognizer import save_recognizer
 from halfstep.tasks.speech_data import SpeechCorpus
 from halfstep.tasks.speech_feed import ClipSource, set_names
-from halfstep.tasks.task import Example, Feed, Metrics, Score
+from halfstep.tasks.task import Example, Feed, Loss, Metrics, Score
 
 BLANK_VALIDATIONS = 5
 """After this many validations in a row with next to no output, the user is warned."""
@@ -31,6 +31,7 @@ _METRICS_OF_A_SET = ("wer", "cer", "loss")
 class CtcTask:
     size_unit = "audio_seconds"
     metric_names: tuple[str, ...] = ("wer", "cer", "loss", "empty_share")
+    term_names: tuple[str, ...] = ()
 
     def __init__(self, config: CtcConfig, model: CtcNetwork, corpus: SpeechCorpus) -> None:
         self.config, self.model, self.vocabulary = config, model, corpus.vocabulary
@@ -58,8 +59,11 @@ class CtcTask:
             losses = losses / layout.on_device(np.array([max(len(tokens), 1) for tokens in batch.tokens]))
         return log_probs, layout, losses
 
-    def loss(self, batch: SpeechBatch, dtype: torch.dtype) -> Tensor:
-        return self._forward(batch, dtype)[2].sum()
+    def loss(self, batch: SpeechBatch, dtype: torch.dtype) -> Loss:
+        return Loss(self._forward(batch, dtype)[2].sum())
+
+    def describe_step(self, terms: Metrics, step: int) -> tuple[Metrics, str | None]:
+        return terms, None
 
     def flops(self, batch: SpeechBatch) -> int:
         layout = PackedLayout([self.model.features.frames_for(len(wave)) for wave in batch.waves])

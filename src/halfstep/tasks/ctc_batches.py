@@ -43,14 +43,14 @@ class CtcLoader:
         rng, features = np.random.default_rng(draw.seed), self.config.model.features
         loaded, faults = self.source.load(draw)
         waves, transcripts, utterances, sets = [], [], [], []
-        for utterance, wave, set_name in loaded:
+        for utterance, wave, source_rate, set_name in loaded:
             tokens = self.vocabulary.encode(utterance.text or "")
             if self.augmenter:
                 clip = Clip(utterance, len(wave), features.sample_rate)
                 if fault := alignment_fault(clip, tokens, self.vocabulary, self.network.frames_for):
                     faults.append(f"{fault}. Check that the text belongs to this clip.")
                     continue
-                changed = self.augmenter.apply(wave, rng)
+                changed = self.augmenter.apply(wave, rng, source_rate)
                 wave = changed if self.network.frames_for(len(changed)) >= frames_needed(tokens) else wave
             waves.append(torch.from_numpy(wave))
             transcripts.append(tokens)

@@ -22,6 +22,7 @@ from halfstep.tasks.task import Batch, Feed
 class Loaded(NamedTuple):
     utterance: Utterance
     wave: Samples
+    source_rate: int
     set_name: str | None
 
 
@@ -55,17 +56,15 @@ class ClipSource:
             utterance = self.clips[index].utterance
             name = None if self._entries is None else self.sets[self._entries.item(index)]
             try:
-                loaded.append(
-                    Loaded(utterance, load_clip(utterance, self.split, self.clips.sample_rate), name)
-                )
+                recording = load_clip(utterance, self.split, self.clips.sample_rate)
+                loaded.append(Loaded(utterance, recording.samples, recording.source_rate, name))
             except AudioError as error:
                 faults.append(str(error))
         return loaded, faults
 
     def feed(self, load: Callable[[Draw], Batch]) -> Feed[Batch]:
         """`load` makes the task's micro-batch from what `self.load` gives."""
-        largest = self.plan.largest(self.clips.lengths) if isinstance(self.split, TrainSplit) else None
-        return Feed(self.plan, load, self.clips.fingerprint(), largest)
+        return Feed(self.plan, load, self.clips.fingerprint(), self.clips.lengths)
 
 
 def _plan(clips: Clips, split: SpeechSplit, config: TrainingConfig) -> BatchPlan:

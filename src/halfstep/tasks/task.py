@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from halfstep.data.plan import BatchPlan, Draw
+from halfstep.data.plan import BatchPlan, Draw, Integers
 
 Metrics = dict[str, float]
 
@@ -37,8 +37,16 @@ class Feed(Generic[Batch]):
     load: Callable[[Draw], Batch]
     fingerprint: str
     """Changes with the examples and their order, but not with where they are stored."""
-    largest: Draw | None = None
-    """The costliest micro-batch that can occur, to be tried before the first step."""
+    sizes: Integers | None = None
+    """Of each example, if they differ, so that the run's largest micro-batch can be tried early."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    total: Tensor
+    """Summed over the micro-batch."""
+    terms: Sequence[Tensor] = ()
+    """More sums, to be logged: one number for each of the task's `term_names`."""
 
 
 @dataclass(frozen=True)
@@ -67,15 +75,18 @@ class Task(Protocol[Batch]):
     size_unit: str
     metric_names: tuple[str, ...]
     """Of a validation, the main one first."""
+    term_names: tuple[str, ...]
     train: Feed[Batch]
     val: Feed[Batch] | None
     test: Feed[Batch] | None
+    model: Any
+    """An `nn.Module`."""
 
-    @property
-    def model(self) -> nn.Module: ...
+    def loss(self, batch: Batch, dtype: torch.dtype) -> Loss:
+        """With the model computing in `dtype`. It must change no state but that of the batch norms."""
 
-    def loss(self, batch: Batch, dtype: torch.dtype) -> Tensor:
-        """Summed over the micro-batch, with the model computing in `dtype`."""
+    def describe_step(self, terms: Metrics, step: int) -> tuple[Metrics, str | None]:
+        """What to log, and perhaps a warning, from a step's terms. They are divided by its count."""
 
     def flops(self, batch: Batch) -> int:
         """Of the forward and the backward pass."""

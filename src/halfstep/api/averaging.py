@@ -1,0 +1,57 @@
+"""Averaging checkpoints into one model."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from halfstep.data.sources import Source, Sources, as_list
+from halfstep.engine.averaging import mean_weights
+from halfstep.engine.checkpoints import OPTIMIZER, PROGRESS, writing_folder
+from halfstep.engine.run_folder import RunFolder
+from halfstep.errors import UserError
+from halfstep.messages import listed, say
+from halfstep.tasks.folder import WEIGHTS, is_model_folder, read_weights, write_tensors
+
+
+def average(models: Sources, dest: Source) -> Path:
+    """Write the mean of checkpoints or model folders. A run stands for the best checkpoints that it keeps."""
+    folders = [folder for model in as_list(models) for folder in _folders_in(Path(model).expanduser())]
+    if len(folders) < 2:
+        raise UserError(
+            f"there is only one model to average:{listed([*map(str, folders)])}\nName several, or let "
+            "the run keep more with output.keep_best (NeMo's save_top_k)."
+        )
+    if (target := Path(dest).expanduser()).exists():
+        raise UserError(f"{target} exists. Name a new folder for the averaged model, as the last argument.")
+    description = _description(folders[0])
+    for other in folders[1:]:
+        if _description(other) != description:
+            raise UserError(
+                f"{folders[0]} and {other} differ in architecture or vocabulary, so they have no mean."
+            )
+    say(f"averaging:{listed([*map(str, folders)])}")
+    with writing_folder(target) as draft:
+        for name in description:
+            shutil.copy(folders[0] / name, draft)
+        write_tensors(draft / WEIGHTS, mean_weights(map(read_weights, folders)))
+    return target
+
+
+def _folders_in(path: Path) -> Sequence[Path]:
+    if is_model_folder(path):
+        return [path]
+    checkpoints = RunFolder(path).checkpoints
+    if (progress := checkpoints.newest()) is None:
+        raise UserError(
+            f"{path} is not one of halfstep's runs, checkpoints or model folders. Name one of those."
+        )
+    return [
+        checkpoints.path(step)
+        for step in sorted(progress.best_steps or checkpoints.steps())
+        if checkpoints.progress(step)
+    ]
+
+
+def _description(folder: Path) -> dict[str, bytes]:
+    files = (path for path in folder.iterdir() if path.is_file())
+    return {path.name: path.read_bytes() for path in files if path.name not in (WEIGHTS, OPTIMIZER, PROGRESS)}

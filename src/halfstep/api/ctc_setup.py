@@ -1,0 +1,100 @@
+"""What setting up a run means for a CTC recogniser."""
+
+import torch
+from torch import Tensor, nn
+
+from halfstep.api.flags import RunFlags
+from halfstep.api.loading import read_model
+from halfstep.api.resuming import Origin
+from halfstep.api.start import find_start
+from halfstep.compat.configs import LoadedConfig
+from halfstep.compat.nemo_resume import read_training_state
+from halfstep.config.ctc import CtcConfig
+from halfstep.data.vocabulary import Vocabulary
+from halfstep.errors import UserError
+from halfstep.messages import counted, note, warn
+from halfstep.nn.weights import initialize
+from halfstep.observe.advice import BatchSetting
+from halfstep.tasks.ctc import CtcTask
+from halfstep.tasks.fine_tuning import Start, freeze
+from halfstep.tasks.folder import fill
+from halfstep.tasks.speech_data import network_without_data, open_corpus
+
+
+class CtcSetup:
+    def __init__(self, loaded: LoadedConfig, origin: Origin, flags: RunFlags) -> None:
+        self._origin = origin
+        config, self._start = find_start(loaded, origin.checkpoint, flags)
+        if origin.checkpoint and config.init != (began_with := origin.progress.settings.get("init")):
+            warn(
+                f"{origin.folder.path} goes on from its checkpoint, not from {config.init}. To start from "
+                "that, give another --out."
+            )
+            config = config.model_copy(update={"init": began_with})
+        if foreign := origin.foreign_checkpoint:
+            self._start = Start(
+                *read_model(foreign, None, None, needs_tokenizer=not config.vocabulary.is_given)
+            )
+        if config.trainer.sync_batchnorm and config.model.encoder.model_dump().get("layer_drop"):
+            raise UserError(
+                "--sync-batchnorm needs every device to run every layer, which "
+                f"{config.spelling('model.encoder.layer_drop')} prevents. Do without one of them."
+            )
+        self.config: CtcConfig = config
+        self.metric_names = CtcTask.metric_names_for(config)
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.config.data.train.manifests)
+
+    @property
+    def workers(self) -> int | None:
+        return self.config.data.workers
+
+    def global_batch(self) -> tuple[int | None, str]:
+        split, trainer = self.config.data.train, self.config.trainer
+        layout = trainer.devices, trainer.accumulate
+        return split.global_utterances(*layout), split.describe_batch(*layout)
+
+    def batch_setting(self) -> BatchSetting:
+        split = self.config.data.train
+        if split.batch_seconds:
+            return BatchSetting(f"{self.config.spelling('data.train.batch_seconds')}=", split.batch_seconds)
+        return BatchSetting("--batch-size ", split.batch_size or 1)
+
+    def model_without_data(self) -> nn.Module:
+        return network_without_data(self.config, self._kept_vocabulary())
+
+    def open_task(self) -> tuple[CtcTask, str]:
+        task = CtcTask(self.config, *open_corpus(self.config, self._kept_vocabulary()))
+        if self._start and not (self._origin.checkpoint or self._origin.foreign_checkpoint):
+            self._start.report(task.vocabulary)
+        freeze(task.model, self.config.freeze)
+        return task, counted(len(task.vocabulary.symbols), "symbol")
+
+    def read_foreign_state(self, task: CtcTask) -> tuple[int, dict[str, Tensor]]:
+        assert self._origin.foreign_checkpoint
+        saved = self._start.vocabulary if self._start else None
+        if self.config.vocabulary.labels and saved and saved.symbols != task.vocabulary.symbols:
+            raise UserError(
+                f"{self._origin.foreign_checkpoint} has other labels than the config, so its run cannot "
+                "go on. To start from its weights, give it as --init."
+            )
+        state = read_training_state(self._origin.foreign_checkpoint, task.model, self.config.optimizer)
+        note("the weights, the optimizer and the step are NeMo's; the order of the data is halfstep's own")
+        return state.step, state.optimizer
+
+    def fill_weights(self, task: CtcTask, dtype: torch.dtype) -> None:
+        initialize(task.model, self.config.seed)
+        task.model.to(dtype)
+        if self._start and (source := self._origin.checkpoint or self._origin.foreign_checkpoint):
+            fill(task.model, self._start.network.state_dict(), source)
+        elif self._start:
+            self._start.fill(task.model, task.vocabulary)
+        self._start = None  # a second copy of the weights, which training does not need
+
+    def _kept_vocabulary(self) -> Vocabulary | None:
+        """That of the checkpoint, or that of `init` unless the config asks for another."""
+        asks_for_another = self.config.vocabulary.is_given or self.config.vocabulary.learn
+        is_kept = self._origin.checkpoint or not asks_for_another
+        return self._start.vocabulary if self._start and is_kept else None

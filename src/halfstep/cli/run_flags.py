@@ -1,0 +1,82 @@
+"""The arguments that `train`, `profile` and `check` share."""
+
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from halfstep.cli.options import (
+    BatchSize,
+    Config,
+    Device,
+    Devices,
+    FeatureStyle,
+    Overrides,
+    Precision,
+    Tokenizer,
+)
+
+
+def _count(least: int, text: str) -> Any:
+    return Annotated[int | None, Option(min=least, metavar="N", help=text)]
+
+
+def _switch(flag: str, text: str) -> Any:
+    return Annotated[bool | None, Option(flag, help=text)]
+
+
+_FLAGS: dict[str, Any] = {
+    "train": Annotated[
+        list[str] | None, Option(metavar="DATA", help="A training manifest; repeat it for several.")
+    ],
+    "val": Annotated[
+        list[str] | None, Option(metavar="DATA", help="A validation manifest; repeat it for several.")
+    ],
+    "out": Annotated[
+        Path | None, Option(metavar="DIR", help="The run folder; a run in it is resumed. Default: a new one.")
+    ],
+    "init": Annotated[
+        str | None,
+        Option(metavar="MODEL", help="Start from this model's architecture, features and weights."),
+    ],
+    "new_vocabulary": _switch(
+        "--new-vocabulary", "Learn the vocabulary from the training text, in place of any other."
+    ),
+    "tokenizer": Tokenizer,
+    "feature_style": FeatureStyle,
+    "device": Device,
+    "devices": Devices,
+    "accumulate": _count(1, "Batches to add up for each optimizer step."),
+    "batch_size": BatchSize,
+    "sync_batchnorm": _switch("--sync-batchnorm", "Take batch-norm statistics over all devices."),
+    "precision": Precision,
+    "max_steps": _count(1, "Optimizer steps; replaces any limit on epochs."),
+    "seed": _count(0, "Of the weights, the order and the augmentation."),
+    "log_every": _count(1, "Steps between rows of metrics.jsonl."),
+    "val_every": _count(1, "Steps between validations."),
+    "profile_step": _count(0, "The step of a run to profile; 0 for none."),
+    "threads": _count(1, "Threads that compute, in each process."),
+    "workers": _count(0, "Threads that load data, in each process."),
+}
+
+
+def with_run_flags(body: Callable[..., None]) -> Callable[..., None]:
+    """`body` takes the config, the overrides, the flags as one dict, and then options of its own."""
+
+    def command(config: str, overrides: list[str] | None, **options: Any) -> None:
+        flags = {name: options.pop(name) for name in _FLAGS}
+        body(config, overrides or [], flags, **options)
+
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    optional = {"overrides": Overrides, **_FLAGS}
+    parameters = [
+        inspect.Parameter("config", kind, annotation=Config),
+        *(inspect.Parameter(name, kind, default=None, annotation=each) for name, each in optional.items()),
+        *list(inspect.signature(body).parameters.values())[3:],
+    ]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    command.__name__, command.__doc__ = body.__name__, body.__doc__
+    return command

@@ -1,0 +1,76 @@
+"""Making a run's steps one after another, with their data loaded ahead and their time measured."""
+
+import time
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Generic
+
+from halfstep.data.prefetch import prefetched
+from halfstep.engine.memory import describe_batch, explaining_memory
+from halfstep.engine.trainer import StepResult, Trainer
+from halfstep.messages import say
+from halfstep.observe.advice import BatchSetting
+from halfstep.observe.speed import Cost
+from halfstep.phases import PhaseClock, phase
+from halfstep.tasks.task import Batch
+
+
+@dataclass(frozen=True)
+class Step(Generic[Batch]):
+    result: StepResult
+    cost: Cost
+    micro_batches: list[Batch]
+    """This process's."""
+    faults: list[str]
+    """All processes'."""
+
+
+class Steps(Generic[Batch]):
+    def __init__(self, trainer: Trainer[Batch], numbers: range, workers: int, batch: BatchSetting) -> None:
+        self.trainer, self.task, self.world = trainer, trainer.task, trainer.world
+        self.workers, self.batch, self._numbers = workers, batch, iter(numbers)
+        plan = self.task.train.plan
+        draws = (
+            replace(draw, step=number) for number in numbers for draw in self.world.share(plan.step(number))
+        )
+        ahead = -(-plan.micro_batches_per_step // self.world.size) + workers
+        self._loaded = prefetched(self.task.train.load, draws, workers, ahead)
+        self._clock = PhaseClock(self.world.device)
+        self._remedy = f"Use smaller ones with {batch.times(0.5)}, and more of them with --accumulate."
+
+    def make(self, lr: float, *, waits_for_device: bool = True) -> Step[Batch]:
+        """Without `waits_for_device` a GPU may still be at work when this returns."""
+        started, task = time.perf_counter(), self.task
+        with self._clock.running():
+            with phase("data"):
+                count = len(self.world.share(task.train.plan.step(next(self._numbers))))
+                micro_batches = list(islice(self._loaded, count))
+            waited = time.perf_counter() - started
+            with explaining_memory(micro_batches, task.size_unit, self._remedy):
+                result = self.trainer.step(micro_batches, lr)
+            own_faults = [fault for micro in micro_batches for fault in micro.faults]
+            own_size = sum(micro.size for micro in micro_batches)
+            own_flops = sum(task.flops(micro) for micro in micro_batches if micro.count)
+            waits, sizes, flops, faults = self.world.gather_numbers(
+                waited, own_size, own_flops, len(own_faults)
+            )
+        phases = self._clock.take() if waits_for_device or self.world.device.type == "cpu" else {}
+        cost = Cost(1, time.perf_counter() - started, max(waits), sum(sizes), sum(flops), own_flops, phases)
+        shares = self.world.gather(own_faults) if any(faults) else []
+        return Step(result, cost, micro_batches, [fault for share in shares for fault in share])
+
+    def try_largest(self, numbers: range, seen_size: float) -> None:
+        """Of these steps. It comes after a step, when the optimizer's state takes its memory too."""
+        feed = self.task.train
+        if feed.sizes is None:
+            return
+        if (
+            micro := feed.load(feed.plan.largest(feed.sizes, numbers))
+        ).size > 1.1 * seen_size and micro.count:
+            # Said first, since a system that runs out of memory kills without a word.
+            say(f"trying the run's largest micro-batch ({describe_batch(micro, self.task.size_unit)})")
+            with explaining_memory([micro], self.task.size_unit, self._remedy):
+                self.trainer.rehearse(micro)
+
+    def close(self) -> None:
+        self._loaded.close()

@@ -1,0 +1,101 @@
+"""All that a run writes about itself: metrics, the examples that it left out, its profile and its report."""
+
+import dataclasses
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from halfstep.config.training import TrainingConfig
+from halfstep.errors import UserError
+from halfstep.messages import warn
+from halfstep.observe import report
+from halfstep.observe.metrics import MetricLog
+from halfstep.observe.profile import Profile
+from halfstep.observe.record import RunRecord, read_record, write_record
+from halfstep.observe.wandb import WandbSink, open_wandb
+
+LEFT_OUT, PROFILE = "left_out.txt", "profile"
+_FAULTS_SHOWN = 20
+_SHARE_FOR_REPORTS = 0.002
+
+
+class Journal:
+    def __init__(self, folder: Path | None, config: TrainingConfig, record: RunRecord) -> None:
+        """With no folder, as in all processes but the first, it writes nothing."""
+        self.folder, self.record = folder, record
+        self.seconds: Counter[str] = Counter()
+        self._faults: set[str] = set()
+        self._sinks: list[MetricLog | WandbSink] = []
+        self._began, self._report_at = time.perf_counter(), time.perf_counter() + 60
+        if folder is None:
+            return
+        self._log = MetricLog(folder, record.step, config.output.tensorboard)
+        self._sinks.append(self._log)
+        if wanted := config.output.wandb:
+            options = {"name": config.name, **wanted.model_dump(exclude_none=True)}
+            self._sinks += filter(
+                None, [open_wandb(folder, options, config.model_dump(mode="json"), record.step)]
+            )
+        with suppress(UserError):  # a damaged record is only a lost account of the time
+            if record.step and (earlier := read_record(folder)):
+                self.seconds.update(earlier.seconds)
+                self._began -= sum(earlier.seconds.values())
+                for name in ("top_ops", "profiled_step", "examples", "examples_step"):
+                    setattr(record, name, getattr(earlier, name))
+
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        for sink in self._sinks:
+            sink.write(step, metrics)
+
+    def name_faults(self, faults: Iterable[str]) -> None:
+        """Each once. A file holds them all, and the first few are shown as well."""
+        for fault in faults:
+            if self.folder is None or fault in self._faults:
+                continue
+            self._faults.add(fault)
+            with (self.folder / LEFT_OUT).open("a", encoding="utf-8", errors="backslashreplace") as file:
+                print(fault, file=file)
+            if len(self._faults) <= _FAULTS_SHOWN:
+                warn(f"{fault} It is left out of its batch.")
+            elif len(self._faults).bit_count() == 1 or len(self._faults) == _FAULTS_SHOWN + 1:
+                warn(f"{len(self._faults):,} examples are left out so far: see {self.folder / LEFT_OUT}")
+
+    def add_profile(self, profile: Profile, step: int) -> None:
+        self.record.top_ops, self.record.profiled_step = (
+            [dataclasses.asdict(op) for op in profile.ops[:10]],
+            step,
+        )
+        if self.folder:
+            with _never_fatal("the profile"):
+                profile.write(self.folder / PROFILE)
+            if self._log.events:
+                profile.to_tensorboard(self._log.events, step)
+
+    def refresh_report(self) -> None:
+        """Now and then, so that a run which is killed has one too."""
+        if (started := time.perf_counter()) > self._report_at:
+            self._write_report()
+            self._report_at = started + max(60, (time.perf_counter() - started) / _SHARE_FOR_REPORTS)
+
+    def close(self) -> None:
+        for sink in self._sinks:
+            sink.close()
+        self._write_report()
+
+    def _write_report(self) -> None:
+        if self.folder:
+            rest = time.perf_counter() - self._began - sum(self.seconds.values())
+            self.record.seconds = {**self.seconds, "other": max(self.seconds["other"] + rest, 0)}
+            with _never_fatal("the report"):
+                write_record(self.folder, self.record)
+                report.write_report([self.folder], self.folder / report.FILE)
+
+
+@contextmanager
+def _never_fatal(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UserError) as error:
+        warn(f"{what} could not be written: {error}")
