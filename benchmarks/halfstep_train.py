@@ -15,9 +15,8 @@ def main(config: str, manifest: str, precision: str, threads: str, *overrides: s
     torch.set_num_threads(int(threads))
     with tempfile.TemporaryDirectory() as out:
         settings = [*overrides, "trainer.max_epochs=1"]
-        run = halfstep.train(
-            config, settings, train=manifest, out=out, device="cpu", precision=precision, log_every=1
-        )
+        flags = {"device": "cpu", "precision": precision, "log_every": 1, "profile_step": 0}
+        run = halfstep.train(config, settings, train=manifest, out=out, **flags)
         rows = [json.loads(line) for line in (run.folder / "metrics.jsonl").read_text().splitlines()][1:]
     result = {
         "step_seconds": [row["step_seconds"] for row in rows],

@@ -104,6 +104,6 @@ class SpeechData(Section):
     hold_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of the training clips to validate on when `val` has no manifest."""
     workers: NonNegativeInt | None = None
-    """Threads that decode audio, at most one for each core. They never change a result."""
+    """Threads that decode audio, in each process. They never change a result."""
     clean_up_scoring: bool = True
     """Ignore case and punctuation when comparing transcripts."""

@@ -43,6 +43,27 @@ class _Reaching(torch.autograd.Function):
         return grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
+class _Exchange:
+    """In place of DDP's own, which averages."""
+
+    def __init__(self, group: Any) -> None:
+        self._group, self.context = group, contextvars.copy_context()
+        self._pending: list[Future[Tensor]] = []
+
+    def sum_bucket(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        work = dist.all_reduce(bucket.buffer(), group=self._group, async_op=True)
+        self._pending.append(summed := work.get_future().then(lambda done: done.value()[0]))
+        if bucket.is_last():
+            self.context.run(self._wait)  # a GPU's backward pass has a thread of its own
+        return summed
+
+    def _wait(self) -> None:
+        """DDP would wait next anyway. Here the time is not taken for that of the backward pass."""
+        with phase("communication"):
+            torch.futures.wait_all(self._pending)
+        self._pending.clear()
+
+
 class DataParallel(Generic[Batch]):
     """Sums gradients over micro-batches and processes, in one exchange during the last backward pass."""
 
@@ -54,7 +75,7 @@ class DataParallel(Generic[Batch]):
         self.world, self._pooled, self._filler = world, pooled, filler
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         self._numbers = numbers
-        self._exchanges: list[Future[Tensor]] = []
+        self._exchange = _Exchange(world.devices)
         self._objective: nn.Module = Objective(model)
         self._without_exchange: Callable[[], AbstractContextManager[None]] = nullcontext
         if world.size > 1:
@@ -68,7 +89,7 @@ class DataParallel(Generic[Batch]):
                 gradient_as_bucket_view=True,
                 **buffer_sync,
             )
-            self._objective.register_comm_hook(None, self._sum_bucket)
+            self._objective.register_comm_hook(self._exchange, _Exchange.sum_bucket)
             self._without_exchange = self._objective.no_sync
 
     def forward_backward(
@@ -83,7 +104,7 @@ class DataParallel(Generic[Batch]):
         ]
         if self._pooled and self._filler:
             passes += [(partial(loss_of, self._filler), 0.0)] * (turns - len(passes))
-        self._context, total = contextvars.copy_context(), self._weights[0].new_zeros(self._numbers)
+        self._exchange.context, total = contextvars.copy_context(), self._weights[0].new_zeros(self._numbers)
         if not passes and self.world.size > 1:
             passes = [(total.clone, 0.0)]
         for number, (compute, weight) in enumerate(passes, 1):
@@ -96,17 +117,3 @@ class DataParallel(Generic[Batch]):
                     (loss[0] * (scale * weight)).backward()
             total = total + weight * loss.detach()
         return total
-
-    def _sum_bucket(self, state: None, bucket: Any) -> Future[Tensor]:
-        """In place of DDP's own exchange, which averages."""
-        work = dist.all_reduce(bucket.buffer(), group=self.world.devices, async_op=True)
-        self._exchanges.append(summed := work.get_future().then(lambda done: done.value()[0]))
-        if bucket.is_last():
-            self._context.run(self._wait)  # a GPU's backward pass has a thread of its own
-        return summed
-
-    def _wait(self) -> None:
-        """DDP would wait next anyway. Here the time is not taken for that of the backward pass."""
-        with phase("communication"):
-            torch.futures.wait_all(self._exchanges)
-        self._exchanges.clear()

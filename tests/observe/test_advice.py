@@ -1,0 +1,130 @@
+"""The rules on made-up measurements, and whole runs with faults so gross that no machine's noise hides them."""
+
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import halfstep
+from halfstep.engine import checkup
+from halfstep.observe import advice
+from halfstep.observe.metrics import MetricLog
+from halfstep.observe.record import read_record
+from halfstep.observe.speed import Cost, SpeedWindow
+from halfstep.tasks import speech_feed
+from halfstep.tasks.ctc import CtcTask
+
+BATCH = advice.BatchSetting("--batch-size ", 8)
+
+
+def cost(seconds=1.0, waiting=0.0, compute=0.9, flops=1e9):
+    """Of ten steps."""
+    phases = {"data": waiting, "forward": compute / 3, "backward": 2 * compute / 3, "optimizer": 0.04}
+    return Cost(10, seconds, waiting, 100, flops, flops, phases)
+
+
+def test_healthy_measurements_get_no_advice():
+    healthy = cost(waiting=0.02)
+    assert not any(
+        [
+            advice.starved(healthy, 1),
+            advice.logging_too_often(healthy, 0.002, 1),
+            advice.slow_precision(healthy, "fp32", "bf16", 0.9),
+            advice.too_many_threads(healthy, 4, 2, 2, 1.3),
+            advice.small_batches(healthy, BATCH, 1, 0.85),
+            # Twice the time for twice the work, and a process without any.
+            advice.slow_process([cost(compute=0.45, flops=5e8), healthy, cost(compute=0, flops=0)], "abc"),
+            advice.validating_too_often(healthy, 3, 1, 400),
+            advice.saving_too_often(healthy, 5, 6000, "minutes", 10),
+        ]
+    )
+
+
+def test_each_finding_has_its_cost_and_its_cure():
+    found = [
+        advice.starved(cost(waiting=0.5, compute=0.45), 2),
+        advice.logging_too_often(cost(), 0.025, 1),
+        advice.slow_precision(cost(), "fp16", "fp32", 0.25),
+        advice.too_many_threads(cost(), 32, 2, 2, 0.5),
+        advice.small_batches(cost(), BATCH, 8, 0.5),
+        advice.slow_process([cost(compute=0.3), cost(compute=0.3), cost()], ["a", "a", "b"]),
+        advice.validating_too_often(cost(), 0.9, 0.1, 10),
+        advice.saving_too_often(cost(), 0.1, 1, "output.save_every_steps", 1),
+    ]
+    assert [(each.name, round(each.cost, 3), each.cure) for each in found] == [
+        ("data", 0.5, "--workers 6"),
+        ("logging", 0.2, "--log-every 50"),
+        ("precision", 0.675, "--precision fp32"),
+        ("threads", 0.45, "--threads 2"),
+        ("batch", 0.45, "--batch-size 32 --accumulate 2"),
+        ("slow-process", 0.6, "--devices 2"),
+        ("validation", 0.5, "--val-every 200"),
+        ("checkpoints", 0.5, "output.save_every_steps=50"),
+    ]
+    assert "process 2 on b" in found[5].text
+
+
+@given(st.floats(1e-4, 100), st.floats(1e-4, 100), st.integers(1, 1000))
+def test_an_interval_that_follows_the_advice_gets_none(step, pause, every):
+    steps = cost(seconds=10 * step)
+    for rule in (
+        lambda every: advice.logging_too_often(steps, pause, every),
+        lambda every: advice.validating_too_often(steps, pause, pause, every),
+        lambda every: advice.saving_too_often(steps, pause, every, "key ", every),
+    ):
+        if finding := rule(every):
+            assert rule(int(finding.cure.split()[-1].lstrip("="))) is None
+
+
+def test_the_window_slides_and_leaves_out_start_up():
+    window = SpeedWindow(2)
+    window.add(cost(seconds=50), is_typical=False)
+    assert window.total().seconds == 50
+    for seconds, is_typical in [(1, True), (2, True), (70, False), (4, True)]:
+        window.add(cost(seconds=seconds), is_typical)
+    assert window.total().seconds == 6
+
+
+def slowed(monkeypatch, owner, name, seconds):
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args: time.sleep(seconds(*args)) or original(*args))
+
+
+@pytest.mark.parametrize(
+    ("name", "owner", "method", "seconds", "flags"),
+    [
+        ("data", speech_feed, "load_clip", 0.05, {"val": None, "val_every": 100}),
+        ("logging", MetricLog, "write", 0.1, {"val_every": 100}),
+        ("validation", CtcTask, "score", 0.3, {"val_every": 1}),
+        ("checkpoints", CtcTask, "save", 0.3, {"val_every": 1}),
+    ],
+)
+def test_a_run_names_what_holds_it_up_once(train, monkeypatch, said, name, owner, method, seconds, flags):
+    slowed(monkeypatch, owner, method, lambda *_: seconds)
+    finding = {each.name: each for each in read_record(train(max_steps=5, **flags).folder).advice}[name]
+    assert said.text.count(advice.advice_line(finding)) == 1
+
+
+def profile_advice(tones, tmp_path, **flags):
+    [run] = halfstep.profile(tones / "tiny.yaml", train=tones / "train.json", out=tmp_path, steps=2, **flags)
+    return {finding.name: finding.cure for finding in run.advice}
+
+
+def test_a_slow_type_is_found_by_trying_the_other(tones, tmp_path, monkeypatch):
+    slowed(monkeypatch, CtcTask, "loss", lambda task, batch, dtype: 0.25 * (dtype.itemsize == 8))
+    assert profile_advice(tones, tmp_path, precision="fp64")["precision"] in (
+        "--precision fp32",
+        "--precision bf16",
+    )
+
+
+def test_more_threads_than_cores_are_found_by_trying_fewer(tones, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkup, "cores_for_each", lambda world: 1)
+    slowed(monkeypatch, CtcTask, "loss", lambda *_: 0.25 * (checkup.torch.get_num_threads() > 1))
+    assert profile_advice(tones, tmp_path, threads=2)["threads"] == "--threads 1"
+
+
+def test_a_fixed_cost_for_each_batch_asks_for_larger_ones(tones, tmp_path, monkeypatch):
+    slowed(monkeypatch, CtcTask, "loss", lambda *_: 0.15)
+    assert profile_advice(tones, tmp_path, threads=1, batch_size=2)["batch"] == "--batch-size 8"

@@ -1,0 +1,122 @@
+"""What a run and `halfstep profile` measure and write."""
+
+import csv
+import json
+import sys
+
+import pytest
+import torch
+from helpers import assert_same_weights, metric_rows
+
+import halfstep
+from halfstep.cli.main import main
+from halfstep.engine import meter
+from halfstep.observe.record import read_record
+from halfstep.tasks.ctc import CtcTask
+
+
+def test_profiling_and_advice_change_no_result(train, monkeypatch):
+    monkeypatch.setattr(meter, "_FEWEST_STEPS", 100)
+    plain = train(out="plain", max_steps=30)
+    monkeypatch.undo()
+    monkeypatch.setattr(meter, "_SHORT_RUN_SECONDS", 0)
+    watched = train(profile_step=5, max_steps=30)
+    assert_same_weights(watched.model, plain.model)
+    record = read_record(watched.folder)
+    assert (record.profiled_step, record.step, len(record.top_ops)) == (5, 30, 10)
+    assert record.seconds.keys() >= {"data", "features", "forward", "backward", "optimizer", "validation"}
+    assert record.examples[0].badness >= record.examples[-1].badness > 0
+    assert record.top_ops[0]["name"] in (watched.folder / "report.html").read_text()
+    assert {path.name for path in (watched.folder / "profile").iterdir()} == {
+        "ops.csv",
+        "modules.csv",
+        "trace.json",
+    }
+    assert b"profile/operations" in b"".join(path.read_bytes() for path in watched.folder.glob("events.*"))
+    row = metric_rows(watched.folder)[-1]
+    assert row["mfu"] == pytest.approx(row["tflops"] / record.peak_tflops)
+    assert row.keys() >= {"peak_memory_bytes", "data_wait_share", "recomputed_tflops", "padding_share"}
+
+
+@pytest.fixture
+def profile(tones, tmp_path, monkeypatch, capsys):
+    def run(*arguments):
+        data = [
+            "--train",
+            tones / "train.json",
+            "--val",
+            tones / "val.json",
+            "--out",
+            tmp_path,
+            "--steps",
+            "3",
+        ]
+        monkeypatch.setattr(
+            sys, "argv", list(map(str, ["halfstep", "profile", tones / "tiny.yaml", *data, *arguments]))
+        )
+        monkeypatch.setattr(sys.stdout, "reconfigure", lambda **_: None, raising=False)
+        with pytest.raises(SystemExit) as exit:
+            main()
+        assert not exit.value.code
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_precisions_are_compared_on_the_same_batches(profile, tmp_path):
+    single, double = json.loads(profile("--compare", "fp32,fp64", "--json"))["runs"]
+    assert (single["precision"], double["precision"]) == ("fp32", "fp64")
+    assert single["flops_per_step"] == double["flops_per_step"] > 0
+    for run in (single, double):
+        assert list(run["phases"]) == [
+            "data",
+            "features",
+            "forward",
+            "backward",
+            "communication",
+            "optimizer",
+        ]
+        assert 0 < sum(run["phases"].values()) <= run["step_seconds"]
+        assert run["tflops"] == pytest.approx(run["flops_per_step"] / run["step_seconds"] / 1e12, rel=1e-6)
+        with (tmp_path / f"profile-{run['precision']}/ops.csv").open() as table:
+            assert [row["name"] for row in csv.DictReader(table)][:10] == [
+                op["name"] for op in run["top_ops"]
+            ]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["profile-fp32", "profile-fp64"]
+
+
+def test_without_randomness_two_precisions_have_nearly_the_same_loss(tones, tmp_path):
+    settings = ["model.features.dither=0", "model.encoder.blocks.1.dropout=0"]
+    flags = dict(train=tones / "train.json", out=tmp_path, steps=1)
+    single, double = halfstep.profile(tones / "tiny.yaml", settings, compare=["fp32", "fp64"], **flags)
+    assert single.loss == pytest.approx(double.loss, rel=1e-4) and single.loss != double.loss
+
+
+def test_the_printed_profile_has_all_its_parts(profile):
+    printed = profile("--compare", "fp32,fp64")
+    for part in (
+        "MFU",
+        "matrix-multiply peak",
+        "costliest operations",
+        "Time by module",
+        "speed-up",
+        "advice",
+    ):
+        assert part in printed
+
+
+def test_running_out_of_memory_is_found_early_and_names_the_setting(train, monkeypatch, tmp_path):
+    loss, sizes = CtcTask.loss, []
+
+    def with_little_memory(task, batch, dtype):
+        sizes.append(batch.size)
+        if batch.size > 1.1 * sizes[0]:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return loss(task, batch, dtype)
+
+    monkeypatch.setattr(CtcTask, "loss", with_little_memory)
+    with pytest.raises(
+        halfstep.UserError, match=r"\(4 examples, \d+ audio seconds\) does not fit.*--batch-size 2"
+    ):
+        train(max_steps=200)
+    assert len(sizes) == 2
