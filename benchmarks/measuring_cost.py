@@ -2,8 +2,8 @@
 
     python benchmarks/measuring_cost.py CONFIG MANIFEST [key=value ...] [--steps 200]
 
-Each step of an ordinary run is followed by the bare optimizer step on the same micro-batches, so that both meet the
-same machine. Data is loaded in the step's own thread, and that time is taken off.
+Each step of an ordinary run is followed by the bare optimizer step on the same micro-batches, so that both
+meet the same machine. Data is loaded in the step's own thread, and that time is taken off.
 """
 
 import argparse

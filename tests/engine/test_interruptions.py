@@ -74,13 +74,14 @@ def free_port():
         return str(server.getsockname()[1])
 
 
-def test_ctrl_c_saves_and_stops_all_processes_and_no_second_run_gets_in(start, train, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_stops_all_processes_and_no_second_run_gets_in(start, train, tmp_path, number):
     process = start("--devices", "2", *ENDLESS)
     wait_for_checkpoint(tmp_path / "run", process)
     with pytest.raises(halfstep.UserError, match="another run is writing"):
         train()
-    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
-    assert process.wait(30) == 130
+    os.killpg(process.pid, number)  # as a terminal or a scheduler does
+    assert process.wait(30) == 128 + number
     last = metric_rows(tmp_path / "run")[-1]["step"]
     assert process.log.read_text().count(f"stopped and saved after step {last:,}.") == 1
     assert (tmp_path / "run/checkpoints/last").resolve().name == f"step-{last:08d}"

@@ -1,4 +1,4 @@
-"""The rules on made-up measurements, and whole runs with faults so gross that no machine's noise hides them."""
+"""The rules on made-up measurements, and whole runs with faults too gross for noise to hide."""
 
 import time
 

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
+from halfstep.errors import Stopped
+
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
@@ -16,7 +18,7 @@ class StopRequest:
 
 
 @contextmanager
-def stop_requests() -> Iterator[StopRequest]:
+def stop_requests(is_one_of_many: bool = False) -> Iterator[StopRequest]:
     """A second Ctrl-C stops at once. Only the main thread can receive signals."""
     request = StopRequest()
 
@@ -29,6 +31,12 @@ def stop_requests() -> Iterator[StopRequest]:
     previous = {number: signal.signal(number, receive) for number in _SIGNALS if is_main}
     try:
         yield request
+    except Stopped:
+        # A launcher passes on a SIGTERM that its processes may already have had, which must not kill them
+        # while they close their files.
+        if is_one_of_many and is_main:
+            previous[signal.SIGTERM] = signal.SIG_IGN
+        raise
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -9,7 +9,7 @@ import threading
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the parent too, which decides
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # a terminal sends it to the parent too
     outcomes = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     place, folder, level, job = pickle.load(sys.stdin.buffer)
