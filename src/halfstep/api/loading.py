@@ -15,7 +15,7 @@ from halfstep.config.features import FEATURE_STYLES, FeatureStyle
 from halfstep.config.training import DeviceName, PrecisionName
 from halfstep.config.validation import one_of
 from halfstep.data.sources import Source
-from halfstep.data.vocabulary import Vocabulary
+from halfstep.data.vocabulary import CharacterVocabulary, Vocabulary
 from halfstep.engine.precision import choose_device, choose_precision
 from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import UserError
@@ -24,6 +24,8 @@ from halfstep.kernels.prepared import has_fast_int8
 from halfstep.messages import note
 from halfstep.models.ctc import CtcNetwork
 from halfstep.nn.weights import prepare
+from halfstep.tasks import pretraining
+from halfstep.tasks.fine_tuning import without_head
 from halfstep.tasks.folder import CONFIG, WEIGHTS, is_model_folder, read_description
 from halfstep.tasks.int8 import use_int8
 from halfstep.tasks.recognizer import Recognizer, read_recognizer
@@ -102,6 +104,8 @@ def read_model(
         return read_wav2vec2(path, supplied, needs_tokenizer=needs_tokenizer)
     if tokenizer:
         raise no_tokenizer_is_missing(path)
+    if read_description(path).get("task") == pretraining.TASK:
+        return without_head(pretraining.read_pretrained(path)), CharacterVocabulary([])
     return read_recognizer(path, FEATURE_STYLES[style] if style else None)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from halfstep.api.ctc_setup import CtcSetup
 from halfstep.api.flags import RunFlags, out_folder, settings_from
 from halfstep.api.launching import Request
+from halfstep.api.pretraining_setup import PretrainingSetup
 from halfstep.api.resuming import Origin, find_origin
 from halfstep.compat.configs import LoadedConfig, load_config
 from halfstep.data.prefetch import loader_threads
@@ -58,7 +59,10 @@ class TaskSetup(Protocol):
     def fill_weights(self, task: Any, dtype: torch.dtype) -> None: ...
 
 
-_TASKS: dict[str, Callable[[LoadedConfig, Origin, RunFlags], TaskSetup]] = {"ctc": CtcSetup}
+_TASKS: dict[str, Callable[[LoadedConfig, Origin, RunFlags], TaskSetup]] = {
+    "ctc": CtcSetup,
+    "pretraining": PretrainingSetup,
+}
 
 
 @dataclass

@@ -4,17 +4,23 @@ from pathlib import Path
 
 from halfstep.api.flags import RunFlags
 from halfstep.api.loading import find_model, read_model
+from halfstep.compat import hf_folder, hf_wav2vec2
 from halfstep.compat.configs import LoadedConfig
 from halfstep.compat.nemo_symbols import ListedPieces
 from halfstep.config.ctc import CtcConfig
 from halfstep.config.document import lookup
 from halfstep.config.features import FEATURE_STYLES
 from halfstep.config.fine_tuning import settle
+from halfstep.config.pretraining import PretrainingConfig
 from halfstep.data.sources import Source
 from halfstep.data.vocabulary import SentencePieceVocabulary
 from halfstep.errors import UserError
-from halfstep.messages import say
+from halfstep.messages import note, say
+from halfstep.models.pretraining import PretrainingNetwork
+from halfstep.nn.weights import initialize
 from halfstep.tasks.fine_tuning import Start
+from halfstep.tasks.folder import is_model_folder, read_description
+from halfstep.tasks.pretraining import read_pretrained
 from halfstep.tasks.recognizer import read_recognizer
 
 
@@ -23,6 +29,8 @@ def find_start(
 ) -> tuple[CtcConfig, Start | None]:
     """The settled config, and the run's own checkpoint if it has one, or else its `init`, or else nothing."""
     config, tokenizer = loaded.config, flags.get("tokenizer")
+    assert isinstance(config, CtcConfig)
+    refuse_other_task(checkpoint, config.task)
     if not config.init:
         if tokenizer:
             raise UserError(
@@ -49,3 +57,30 @@ def _read_init(draft: CtcConfig, init: str, tokenizer: Source | None, edges: str
     network, vocabulary = read_model(find_model(init), tokenizer, style, needs_tokenizer=needs_tokenizer)
     say(f"starting from the weights of {init}, with a new optimizer and schedule")
     return Start(network, vocabulary if vocabulary.symbols else None)
+
+
+def read_wav2vec2_start(init: str, config: PretrainingConfig) -> PretrainingNetwork:
+    """To go on pre-training. A model that has only the encoder gets the config's other parts, newly drawn."""
+    path = find_model(init)
+    say(f"starting from the weights of {init}, with a new optimizer and schedule")
+    if is_model_folder(path) and read_description(path).get("task") == config.task:
+        return read_pretrained(path)
+    if hf_folder.model_type(path) and (network := hf_wav2vec2.read_for_pretraining(path)):
+        return network
+    trained, _ = read_model(path, None, None, needs_tokenizer=False)
+    if (encoder := trained.config.encoder).kind != "wav2vec2":
+        raise UserError(f"{init} is not a wav2vec 2.0 model, so it cannot be pre-trained. Give one that is.")
+    note(f"{init} has only the encoder, so the quantizer and the projections for pre-training are new")
+    changes = {"features": trained.config.features, "encoder": encoder, "share_quantizer": False}
+    network = PretrainingNetwork(config.model.model_copy(update=changes))
+    initialize(network, config.seed)
+    network.encoder.load_state_dict(trained.encoder.state_dict())
+    return network
+
+
+def refuse_other_task(checkpoint: Path | None, task: str) -> None:
+    if checkpoint and (found := read_description(checkpoint).get("task")) != task:
+        raise UserError(
+            f"{checkpoint.parent.parent} holds a run of the task {found}, which cannot go on as {task}. To "
+            "start from its model, give it as --init, with another --out."
+        )

@@ -10,11 +10,13 @@ from torch import Tensor
 from halfstep.compat.hf_folder import CONFIG, model_type, read_json, read_weights
 from halfstep.config.ctc import CtcModelConfig
 from halfstep.config.document import Document, Problem, assign
+from halfstep.config.pretraining import PretrainingModelConfig
 from halfstep.config.validation import validate
 from halfstep.data.vocabulary import CharacterVocabulary
 from halfstep.errors import UserError
 from halfstep.messages import note
 from halfstep.models.ctc import CtcNetwork
+from halfstep.models.pretraining import PretrainingNetwork
 from halfstep.tasks.folder import fill
 
 MODEL_TYPE = "wav2vec2"
@@ -40,6 +42,13 @@ _SETTINGS: dict[str, tuple[str, object]] = {
     "extractor.bias": ("conv_bias", False),
 }
 """For each key of the encoder, transformers' name and default."""
+_PRETRAINING_SETTINGS: dict[str, tuple[str, object]] = {
+    "quantizer.groups": ("num_codevector_groups", 2),
+    "quantizer.codes": ("num_codevectors_per_group", 320),
+    "quantizer.width": ("codevector_dim", 256),
+    "final_width": ("proj_codevector_dim", 256),
+    "target_dropout": ("feat_quantizer_dropout", 0.0),
+}
 _CONVOLUTIONS = {
     "channels": ("conv_dim", [512] * 7),
     "kernel": ("conv_kernel", [10, 3, 3, 3, 3, 2, 2]),
@@ -58,9 +67,14 @@ _LAYER_PARTS = {
     "final_layer_norm": "feed_forward_norm",
 }
 _MASK_VECTOR = "encoder.mask_vector.weight"
+_CODEBOOK = "quantizer.codebook.weight"
 _POSITIONS = r"encoder\.pos_conv_embed\.conv\."
 _NAMES = {
     r"lm_head\.": "head.",
+    r"quantizer\.codevectors": _CODEBOOK,
+    r"quantizer\.weight_proj\.": "quantizer.selector.",
+    r"project_q\.": "target_projection.",
+    r"project_hid\.": "prediction.",
     r"masked_spec_embed": _MASK_VECTOR,
     r"feature_extractor\.conv_layers\.(\d+)\.conv\.": r"encoder.extractor.layers.\1.conv.",
     r"feature_extractor\.conv_layers\.(\d+)\.layer_norm\.": r"encoder.extractor.layers.\1.norm.",
@@ -108,10 +122,33 @@ def read_wav2vec2(
         vocabulary, width = CharacterVocabulary([]), settings.get(*_SETTINGS["width"])
         weights |= {"head.weight": torch.zeros(1, width), "head.bias": torch.zeros(1)}
     network = CtcNetwork(config, len(vocabulary.symbols))
-    if _MASK_VECTOR not in weights:  # many were saved without; only training uses it
-        weights[_MASK_VECTOR] = torch.rand(network.encoder.width, generator=torch.Generator().manual_seed(0))
-    fill(network, weights, folder)
+    _fill(network, weights, folder)
     return network, vocabulary
+
+
+def read_for_pretraining(folder: Path) -> PretrainingNetwork | None:
+    """None if the model was saved without its quantizer."""
+    refuse_other_types(folder, folder)
+    weights = {own_name(name): weight for name, weight in read_weights(folder).items()}
+    if _CODEBOOK not in weights:
+        return None
+    settings = read_json(folder / CONFIG)
+    values = _translate(folder, settings).model_dump(include={"features", "encoder"})
+    for ours, theirs in _PRETRAINING_SETTINGS.items():
+        assign(values, ours, settings.get(*theirs))
+    spellings = {ours: theirs for ours, (theirs, _) in _PRETRAINING_SETTINGS.items()}
+    config = validate(PretrainingModelConfig, values, Document(str(folder / CONFIG), settings), spellings)
+    network = PretrainingNetwork(config)
+    if network.quantizer and weights[_CODEBOOK].numel() == network.quantizer.codebook.weight.numel():
+        weights[_CODEBOOK] = weights[_CODEBOOK].view_as(network.quantizer.codebook.weight)
+    _fill(network, {name: each for name, each in weights.items() if not name.startswith("head.")}, folder)
+    return network
+
+
+def _fill(network: CtcNetwork | PretrainingNetwork, weights: dict[str, Tensor], folder: Path) -> None:
+    """Many were saved without the mask vector, which only training uses."""
+    drawn = torch.rand(network.encoder.width, generator=torch.Generator().manual_seed(0))
+    fill(network, {_MASK_VECTOR: drawn} | weights, folder)
 
 
 def own_name(name: str) -> str:

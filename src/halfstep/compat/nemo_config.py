@@ -14,9 +14,11 @@ from halfstep.compat import (
 )
 from halfstep.compat.nemo_kinds import refuse_other_kinds
 from halfstep.compat.nemo_translation import SWITCHED_OFF, Block, Translation
+from halfstep.compat.nemo_wav2vec import is_wav2vec, translate_wav2vec
 from halfstep.config.ctc import CtcConfig
 from halfstep.config.document import Document, Problem, join, overlap
 from halfstep.config.fine_tuning import FineTuningDraft
+from halfstep.config.pretraining import PretrainingConfig
 
 _MODEL_SECTIONS = ("encoder", "preprocessor", "train_ds", "JasperEncoder")
 _MODEL_REFUSED = {
@@ -41,6 +43,8 @@ def has_nemo_sections(document: Document) -> bool:
 
 def prepare(document: Document) -> None:
     """Before overrides: refuse a file of another kind, and make room for overrides of `model.`."""
+    if is_wav2vec(document):
+        return
     refuse_other_kinds(document)
     if not any(document.has(join(place, name)) for place in ("model", "") for name in _MODEL_SECTIONS):
         text = (
@@ -54,7 +58,7 @@ def prepare(document: Document) -> None:
 
 def translate(
     document: Document, flags: Mapping[str, Any], default_init: str | None
-) -> tuple[CtcConfig, dict[str, str]]:
+) -> tuple[CtcConfig | PretrainingConfig, dict[str, str]]:
     """The config, and the document's keys that have no effect on it."""
     translation = Translation(document, flags)
     root = translation.open("")
@@ -64,24 +68,43 @@ def translate(
 
     translation.put("init", default_init)
     nemo_fine_tuning.translate_start(root, model)
+    is_pretraining = is_wav2vec(document)
+    splits = (_translate_pretraining if is_pretraining else _translate_recognizer)(root, model)
+    nemo_manager.translate_exp_manager(root, model, splits["val"])
+    nemo_optim.translate_optim(model)
+    _translate_the_rest(root, model)
+
+    schema: type[CtcConfig | PretrainingConfig] = FineTuningDraft if translation.is_fine_tuning else CtcConfig
+    schema = PretrainingConfig if is_pretraining else schema
+    config = translation.finish(schema)
+    translation.report()
+    in_file_order = sorted(translation.ignored.items(), key=lambda item: document.lines.get(item[0], 0))
+    return config.spelled_as(translation.spellings), dict(in_file_order)
+
+
+def _translate_pretraining(root: Block, model: Block) -> dict[str, Block]:
+    translate_wav2vec(model)
+    splits = nemo_data.translate_data(model)
+    nemo_trainer.translate_trainer(root, splits)
+    trainer, warnings = root.child("trainer pl.trainer"), root.translation.warnings
+    trainer.ignore("sync_batchnorm", "the model has no batch norms")
+    warnings[:] = [text for text in warnings if not text.startswith(trainer.spelling("sync_batchnorm"))]
+    return splits
+
+
+def _translate_recognizer(root: Block, model: Block) -> dict[str, Block]:
+    """Returns the section of each split."""
     nemo_fine_tuning.translate_freezing(root, model)
     decoder = nemo_model.translate_model(model, model)
     nemo_model.translate_masks(model)
     splits = nemo_data.translate_data(model)
     nemo_vocabulary.translate_vocabulary(root, model, decoder, splits)
     nemo_trainer.translate_trainer(root, splits)
-    nemo_manager.translate_exp_manager(root, model, splits["val"])
-    nemo_optim.translate_optim(model)
-    _translate_the_rest(root, model)
-
-    config = translation.finish(FineTuningDraft if translation.is_fine_tuning else CtcConfig)
-    translation.report()
-    in_file_order = sorted(translation.ignored.items(), key=lambda item: document.lines.get(item[0], 0))
-    return config.spelled_as(translation.spellings), dict(in_file_order)
+    model.put("model.loss_per", model.choose("ctc_reduction", nemo_model.LOSS_PER), "ctc_reduction")
+    return splits
 
 
 def _translate_the_rest(root: Block, model: Block) -> None:
-    model.put("model.loss_per", model.choose("ctc_reduction", nemo_model.LOSS_PER), "ctc_reduction")
     model.refuse_if_on(_MODEL_REFUSED)
     model.ignore_all(_MODEL_IGNORED)
     root.ignore("hydra", "halfstep does not run under Hydra")

@@ -13,7 +13,11 @@ _OTHER_KINDS = (
         "encoder_seq_length tensor_model_parallel_size",
         "Megatron|GPT",
     ),
-    ("self-supervised pre-training", "quantizer loss_list masking", "Wav2Vec|SelfSupervised|Reconstruction"),
+    (
+        "self-supervised pre-training other than by NeMo 1.0's wav2vec YAML",
+        "quantizer loss_list masking",
+        "Wav2Vec|SelfSupervised|Reconstruction",
+    ),
     ("an attention encoder-decoder model", "transf_decoder", "MultiTask|EncDecTransf|MTEncDec"),
     ("a speaker diarization model", "diarizer sortformer_modules msdd_module", "Diar|Sortformer"),
     ("a speaker recognition model", "", "Speaker|ECAPA"),

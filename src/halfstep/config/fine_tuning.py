@@ -7,12 +7,13 @@ from halfstep import messages
 from halfstep.config.ctc import CtcConfig, CtcModelConfig
 from halfstep.config.document import Document, Problem, assign, lookup, walk
 from halfstep.config.features import FeatureConfig
+from halfstep.config.pretraining import PretrainingConfig, PretrainingModelConfig
 from halfstep.config.training import ScheduleConfig
 from halfstep.config.validation import shown, validate
 
 _ADJUSTABLE = {
     *("dropout", "input_dropout", "position_dropout", "attention_dropout"),
-    *("activation_dropout", "output_dropout", "gradient_scale"),
+    *("activation_dropout", "output_dropout", "target_dropout", "gradient_scale"),
     *("layer_drop", "layer_drop_mode", "layer_drop_from"),
     *("dither", "init", "head_init", "loss_per"),
 }
@@ -56,11 +57,7 @@ def settle(
             is_comparable = document.get(spelling) in (value, [value])
             own = shown(lookup(values, key)) if is_comparable else "another value"
             differences[spelling] = f"{own}, not {shown(document.get(spelling))}"
-    if differences:
-        messages.note(
-            f"the architecture and the features are those of {draft.init}, where the config differs:"
-            f"{messages.listed([': '.join(each) for each in differences.items()], 8)}"
-        )
+    _note_differences(differences, draft.init)
     vocabulary = draft.vocabulary
     if not vocabulary.is_decided:
         if "kind" in vocabulary.model_fields_set and vocabulary.kind != vocabulary_kind:
@@ -75,6 +72,33 @@ def settle(
     changes = {"model": values, "vocabulary": vocabulary, "schedule": schedule, "freeze": freeze}
     settled = CtcConfig(**dict(draft) | changes)
     return settled.spelled_as(draft.spellings)
+
+
+def settle_pretraining(
+    config: PretrainingConfig, trained: PretrainingModelConfig, document: Document
+) -> PretrainingConfig:
+    """As `settle`, for a run that goes on pre-training."""
+    values, differences = trained.model_dump(mode="json"), {}
+    asked = config.model.model_dump(mode="json")
+    for key, _ in walk(config.model.model_dump(exclude_unset=True)):
+        value, own = lookup(asked, key), lookup(values, key)
+        if key.rpartition(".")[2] in _ADJUSTABLE:
+            assign(values, key, value)
+        elif value != own and not isinstance(value, dict) and ".layers." not in key:
+            is_simple = not isinstance(own, dict | list) and own is not None
+            text = f"{shown(own)}, not {shown(value)}" if is_simple else "another value"
+            differences[config.spelling(f"model.{key}")] = text
+    _note_differences(differences, config.init)
+    settled = validate(PretrainingConfig, {**dict(config), "model": values}, document, config.spellings)
+    return settled.spelled_as(config.spellings)
+
+
+def _note_differences(differences: dict[str, str], init: str | None) -> None:
+    if differences:
+        messages.note(
+            f"the architecture and the features are those of {init}, where the config differs:"
+            f"{messages.listed([': '.join(each) for each in differences.items()], 8)}"
+        )
 
 
 def _with_real_width(draft: CtcConfig, asked: int | None, real: int | None) -> ScheduleConfig:

@@ -51,13 +51,33 @@ class ExtractorConfig(Section):
     """Multiplies the extractor's gradients. With 0 it is frozen."""
 
 
+class QuantizerConfig(Section):
+    """A frame becomes one code from each group, and then their vectors, joined."""
+
+    groups: PositiveInt = 2
+    codes: PositiveInt = 320
+    """In each group."""
+    width: PositiveInt = 256
+    """Of the joined vectors."""
+
+    @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        if self.width % self.groups:
+            raise ValueError(
+                f"a width of {self.width} does not divide into {self.groups} groups; change one of them"
+            )
+        return self
+
+
 class Wav2Vec2Config(TransformerConfig):
     kind: Literal["wav2vec2"] = "wav2vec2"
     extractor: ExtractorConfig = ExtractorConfig()
+    input_quantizer: QuantizerConfig | None = None
+    """Gives the Transformer quantized latents."""
     position_kernel: PositiveInt = 128
     position_groups: PositiveInt = 16
     input_dropout: DropoutRate = 0.1
-    """On the projected latents."""
+    """On the projected latents, or on those that go into `input_quantizer`."""
     position_dropout: DropoutRate = 0.1
     """On their sum with the positions."""
     output_dropout: DropoutRate = 0.0

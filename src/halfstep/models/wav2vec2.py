@@ -13,19 +13,12 @@ from halfstep.kernels.spectral import SpectralConvolution
 from halfstep.nn.extractor import Extractor
 from halfstep.nn.masks import Masks
 from halfstep.nn.norms import LayerNorm
+from halfstep.nn.quantizer import Quantizer, Vectors
 from halfstep.nn.transformer import Transformer
 from halfstep.nn.weights import Linear, Weighted
 
-
-class MaskVector(Weighted):
-    """What stands in for a hidden frame."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__((width,), bias=False, init="torch")
-
-    @torch.no_grad()
-    def draw(self, generator: torch.Generator) -> None:
-        self.weight.uniform_(generator=generator)
+_FINE_TUNING_TEMPERATURE = 2.0
+"""Of a quantizer of the inputs. It shapes only the gradient."""
 
 
 class Positions(Weighted):
@@ -68,8 +61,10 @@ class Wav2Vec2Encoder(nn.Module):
         self.extractor = Extractor(config.extractor)
         self.stride = self.extractor.stride
         self.latent_norm = LayerNorm(self.extractor.width, config.norm_eps)
-        self.projection = Linear(self.extractor.width, config.width)
-        self.mask_vector = MaskVector(config.width)
+        channels, quantizer = self.extractor.width, config.input_quantizer
+        self.input_quantizer = Quantizer(channels, quantizer) if quantizer else None
+        self.projection = Linear(quantizer.width if quantizer else channels, config.width)
+        self.mask_vector = Vectors(config.width)
         self.positions = Positions(config.width, config.position_kernel, config.position_groups)
         self.norm = LayerNorm(config.width, config.norm_eps)
         self.transformer = Transformer(config)
@@ -79,12 +74,19 @@ class Wav2Vec2Encoder(nn.Module):
     ) -> tuple[Tensor, Layout]:
         """[samples, 1] -> [frames, width]."""
         latents, layout = self.extractor(wave, layout, dtype)  # [frames, channels]
-        x = self.project(self.latent_norm(latents, None, dtype)[1])  # [frames, width]
+        x, _ = self.project(
+            self.latent_norm(latents, None, dtype)[1], _FINE_TUNING_TEMPERATURE
+        )  # [frames, width]
         x = self.contextualize(x if masks is None else self.mask(x, masks), layout)
         return dropout(x, self.config.output_dropout * self.training), layout
 
-    def project(self, normed: Tensor) -> Tensor:
-        return dropout(self.projection(normed), self.config.input_dropout * self.training)
+    def project(self, normed: Tensor, temperature: float) -> tuple[Tensor, Tensor | None]:
+        """Also gives the logits of the input quantizer's codes, if there is one."""
+        rate = self.config.input_dropout * self.training
+        if not self.input_quantizer:
+            return dropout(self.projection(normed), rate), None
+        quantized = self.input_quantizer(dropout(normed, rate), temperature)
+        return self.projection(quantized.vectors), quantized.logits
 
     def mask(self, x: Tensor, masks: Masks) -> Tensor:
         return masks.apply(x, self.mask_vector.weight)
@@ -105,4 +107,12 @@ class Wav2Vec2Encoder(nn.Module):
         """Of the products and convolutions in a forward pass from samples with this layout."""
         inner = layout.unpadded(self.extractor.reach, self.stride)
         by_frame = self.projection.flops(inner.frames) + self.positions.flops(inner.frames)
+        by_frame += self.input_quantizer.flops(inner.frames) if self.input_quantizer else 0
         return self.extractor.flops(layout) + by_frame + self.transformer.flops(inner)
+
+    def backward_flops(self, layout: PackedLayout) -> int:
+        """A layer's input and its weights each cost one more forward pass. Samples need no gradient."""
+        extractor, first = self.extractor, self.extractor.layers[0]
+        if extractor.is_frozen:
+            return 2 * (self.flops(layout) - extractor.flops(layout))
+        return 2 * self.flops(layout) - first.conv.flops(layout.unpadded(first.kernel, first.stride).frames)

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import torch
 
-from halfstep.config.ctc import FreezeConfig
+from halfstep.config.ctc import CtcModelConfig, FreezeConfig
 from halfstep.data.vocabulary import Vocabulary
 from halfstep.messages import counted, note, say
 from halfstep.models.ctc import CtcNetwork
+from halfstep.models.pretraining import PretrainingNetwork
 from halfstep.models.wav2vec2 import Wav2Vec2Encoder
 from halfstep.nn.norms import BatchNorm
 
@@ -55,6 +56,16 @@ class Start:
         numbers = {symbol.swapcase(): number for symbol, number in numbers.items()} | numbers
         shared = {number: numbers[_written(s)] for number, s in enumerate(new) if _written(s) in numbers}
         return shared | {len(new): len(old)}
+
+
+def without_head(pretrained: PretrainingNetwork) -> CtcNetwork:
+    """Its encoder in a recogniser that has no symbols yet."""
+    config = CtcModelConfig(features=pretrained.config.features, encoder=pretrained.config.encoder)
+    network = CtcNetwork(config, 0)
+    network.encoder = pretrained.encoder
+    for weight in network.head.parameters():
+        torch.nn.init.zeros_(weight)
+    return network
 
 
 def _written(symbol: str) -> str:

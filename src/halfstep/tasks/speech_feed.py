@@ -1,13 +1,14 @@
 """From a split's clips to planned and loaded micro-batches of waves, for any task on speech."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from halfstep.config.speech_data import SpeechSplit, TrainSplit
 from halfstep.config.training import TrainingConfig
-from halfstep.data.clips import Clips
+from halfstep.data.clips import Clip, Clips
 from halfstep.data.corpus import load_clip
 from halfstep.data.decoders import Samples
 from halfstep.data.manifest import Utterance
@@ -34,37 +35,54 @@ def set_names(split: SpeechSplit) -> list[str]:
 
 
 class ClipSource:
-    """A split's clips, with their plan."""
+    """A split's clips, with their plan. Of one longer than `crop_seconds`, each draw takes a stretch."""
 
-    def __init__(self, clips: Clips, split: SpeechSplit, config: TrainingConfig) -> None:
+    def __init__(
+        self, clips: Clips, split: SpeechSplit, config: TrainingConfig, crop_seconds: float | None = None
+    ) -> None:
         names = set_names(split)
+        self._crop = round(crop_seconds * clips.sample_rate) if crop_seconds else None
         if names and split.limit_batches is not None:  # it holds for each set, or the last would go unscored
             sets = [np.flatnonzero(clips.entries() == entry) for entry in np.unique(clips.entries())]
-            plans = [_plan(clips.take(indices), split, config) for indices in sets]
+            plans = [_plan(self._as_cropped(clips.take(indices)), split, config) for indices in sets]
             taken = [
                 each[draw.indices] for each, plan in zip(sets, plans, strict=True) for draw in plan.epoch()
             ]
             clips, split = clips.take(np.concatenate(taken)), split.model_copy(update={"limit_batches": None})
-        self.clips, self.split, self.plan = clips, split, _plan(clips, split, config)
+        self.clips, self.split, self.plan = clips, split, _plan(self._as_cropped(clips), split, config)
         self._entries = clips.entries() if names else None
         self.sets = {int(entry): names[entry] for entry in np.unique(clips.entries())} if names else {}
+
+    def _as_cropped(self, clips: Clips) -> Clips:
+        return replace(clips, lengths=clips.lengths.clip(max=self._crop)) if self._crop else clips
 
     def load(self, draw: Draw) -> tuple[list[Loaded], list[str]]:
         """The clips that can be read, and why each of the others cannot."""
         loaded, faults = [], []
         for index in draw.indices:
-            utterance = self.clips[index].utterance
+            clip = self.clips[index]
             name = None if self._entries is None else self.sets[self._entries.item(index)]
             try:
-                recording = load_clip(utterance, self.split, self.clips.sample_rate)
-                loaded.append(Loaded(utterance, recording.samples, recording.source_rate, name))
+                loaded.append(Loaded(clip.utterance, *self._read(clip, [draw.seed, index]), name))
             except AudioError as error:
                 faults.append(str(error))
         return loaded, faults
 
+    def _read(self, clip: Clip, seed: list[int]) -> tuple[Samples, int]:
+        utterance, crop, rate = clip.utterance, self._crop, clip.sample_rate
+        place = np.random.default_rng(seed).random() if crop else 0
+        if crop and clip.samples > 2 * crop and not self.split.trim_silence:  # seeking spares most decoding
+            offset = utterance.offset + int(place * (clip.samples - crop)) / rate
+            utterance = replace(utterance, offset=offset, duration=crop / rate)
+        recording = load_clip(utterance, self.split, rate)
+        wave = recording.samples
+        if crop and len(wave) > crop:
+            wave = wave[int(place * (len(wave) - crop + 1)) :][:crop]
+        return wave, recording.source_rate
+
     def feed(self, load: Callable[[Draw], Batch]) -> Feed[Batch]:
         """`load` makes the task's micro-batch from what `self.load` gives."""
-        return Feed(self.plan, load, self.clips.fingerprint(), self.clips.lengths)
+        return Feed(self.plan, load, self.clips.fingerprint(), self._as_cropped(self.clips).lengths)
 
 
 def _plan(clips: Clips, split: SpeechSplit, config: TrainingConfig) -> BatchPlan:

@@ -1,0 +1,134 @@
+"""The whole config of a run that pre-trains wav2vec 2.0. The defaults are those of the paper's base model."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from halfstep.config.augment import AugmentConfig, MaskConfig
+from halfstep.config.section import DropoutRate, Probability, Section
+from halfstep.config.speech_data import SpeechData
+from halfstep.config.training import TrainingConfig
+from halfstep.config.wav2vec2 import QuantizerConfig, Wav2Vec2Config, WaveformConfig
+
+
+class PretrainingModelConfig(Section):
+    features: WaveformConfig = WaveformConfig()
+    encoder: Wav2Vec2Config = Wav2Vec2Config()
+    quantizer: QuantizerConfig | None = QuantizerConfig()
+    """Of the targets. Without one, they are the latents themselves."""
+    share_quantizer: bool = False
+    """The encoder's `input_quantizer` serves in place of `quantizer`."""
+    final_width: PositiveInt = 256
+    """In which predictions and targets are compared."""
+    target_glu: bool = False
+    """Pass the targets through a gated linear unit."""
+    target_dropout: DropoutRate = 0.1
+    """On the latents that become targets."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.share_quantizer and not self.encoder.input_quantizer:
+            raise ValueError("share_quantizer needs an encoder.input_quantizer; add one, or switch it off")
+        return self
+
+    @property
+    def target_quantizer(self) -> QuantizerConfig | None:
+        return self.encoder.input_quantizer if self.share_quantizer else self.quantizer
+
+    @property
+    def watched_quantizer(self) -> QuantizerConfig | None:
+        """The one that the diversity loss and the code perplexity are of."""
+        return self.target_quantizer or self.encoder.input_quantizer
+
+
+class SpanConfig(Section):
+    """Masks over neighbouring frames or channels."""
+
+    share: Probability = 0.0
+    """What the spans would cover if none overlapped."""
+    length: PositiveInt = 10
+    distribution: Literal["fixed", "uniform", "normal", "poisson"] = "fixed"
+    """Of the lengths. `uniform` is from `shortest` to twice `length`; the others have it as their mean."""
+    shortest: NonNegativeInt = 0
+    deviation: NonNegativeFloat = 0.0
+    """Of `normal`."""
+    overlap: bool = True
+    gap: NonNegativeInt = 1
+    """The least that lies between two spans, without `overlap`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.distribution == "uniform" and self.shortest > 2 * self.length:
+            raise ValueError(
+                f"uniform lengths cannot run from {self.shortest} to {2 * self.length}, which is twice the "
+                "length; lower the first"
+            )
+        return self
+
+
+class TimeSpanConfig(SpanConfig):
+    share: Annotated[float, Field(gt=0, le=1)] = 0.65
+
+
+class NegativesConfig(Section):
+    """How many wrong answers each masked frame gets from each source."""
+
+    same_clip: NonNegativeInt = 100
+    any_clip: NonNegativeInt = 0
+    """From the whole micro-batch."""
+    codebook: NonNegativeInt = 0
+    unmasked_too: bool = False
+    """Draw from all frames, and not only from the masked ones."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not (self.same_clip or self.any_clip or self.codebook):
+            raise ValueError("without negatives there is nothing to learn; ask for some, such as 100")
+        return self
+
+
+class GumbelConfig(Section):
+    """The quantizers' temperature."""
+
+    start: PositiveFloat = 2.0
+    end: PositiveFloat = 0.5
+    decay: Annotated[float, Field(gt=0, le=1)] = 0.999995
+    """Its factor for each step."""
+
+    def temperature(self, step: int) -> float:
+        return max(self.start * self.decay**step, self.end)
+
+
+class ObjectiveConfig(Section):
+    time_masks: TimeSpanConfig = TimeSpanConfig()
+    channel_masks: SpanConfig = SpanConfig()
+    negatives: NegativesConfig = NegativesConfig()
+    gumbel: GumbelConfig = GumbelConfig()
+    similarity_temperature: PositiveFloat = 0.1
+    """Cosine similarities are divided by this."""
+    diversity_weight: NonNegativeFloat = 0.1
+    feature_weight: NonNegativeFloat = 0.0
+    """Of the mean square of the extractor's output."""
+
+
+class PretrainingData(SpeechData):
+    crop_seconds: PositiveFloat | None = None
+    """Of a longer clip a stretch this long is taken: a new one in each epoch, a fixed one in validation."""
+
+
+class PretrainingConfig(TrainingConfig):
+    task: Literal["pretraining"] = "pretraining"
+    init: str | None = None
+    """A wav2vec 2.0 model to go on from. It decides the architecture."""
+    model: PretrainingModelConfig = PretrainingModelConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    data: PretrainingData = PretrainingData()
+    augment: AugmentConfig = AugmentConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.objective.negatives.codebook and not self.model.target_quantizer:
+            raise ValueError("negatives from the codebook need a quantizer of the targets; set them to 0")
+        if self.augment.masks != MaskConfig():
+            raise ValueError("augment.masks is for CTC; use objective.time_masks and objective.channel_masks")
+        return self
