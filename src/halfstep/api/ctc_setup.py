@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from halfstep.api.ctc_loading import read_model
 from halfstep.api.flags import RunFlags
-from halfstep.api.loading import read_model
 from halfstep.api.resuming import Origin
 from halfstep.api.start import find_start
 from halfstep.compat.configs import LoadedConfig

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from halfstep.api.loading import find_model, read_model
+from halfstep.api.ctc_loading import read_model
+from halfstep.api.finding import find_model
 from halfstep.compat.nemo_export import write_nemo
 from halfstep.config.features import FeatureStyle
 from halfstep.data.sources import Source

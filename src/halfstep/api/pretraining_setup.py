@@ -78,9 +78,9 @@ class PretrainingSetup:
 
     def read_foreign_state(self, task: object) -> NoReturn:
         raise UserError(
-            f"pre-training cannot go on from {self._origin.foreign_checkpoint}, which halfstep did not write. "
-            f"Set {self.config.spelling('output.resume_from')} to one of its runs, or give a Hugging Face "
-            "model as --init."
+            f"pre-training cannot go on from {self._origin.foreign_checkpoint}, which halfstep did not "
+            f"write. Set {self.config.spelling('output.resume_from')} to one of its runs, or give a Hugging "
+            "Face model as --init."
         )
 
     def fill_weights(self, task: PretrainingTask, dtype: torch.dtype) -> None:

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from halfstep.api.ctc_loading import read_model
+from halfstep.api.finding import find_model
 from halfstep.api.flags import RunFlags
-from halfstep.api.loading import find_model, read_model
 from halfstep.compat import hf_folder, hf_wav2vec2
 from halfstep.compat.configs import LoadedConfig
 from halfstep.compat.nemo_symbols import ListedPieces

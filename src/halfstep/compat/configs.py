@@ -10,23 +10,17 @@ from halfstep import messages
 from halfstep.compat import nemo_config
 from halfstep.compat.nemo_data import manifest_list
 from halfstep.compat.nemo_translation import ONLY_AN_ANCHOR, warn_of_overridden_anchor
-from halfstep.compat.nemo_wav2vec import is_wav2vec
-from halfstep.config.ctc import CtcConfig
 from halfstep.config.document import Document, Problem, assign, overlap, walk
-from halfstep.config.fine_tuning import FineTuningDraft
 from halfstep.config.interpolation import interpolate
 from halfstep.config.overrides import apply_overrides
-from halfstep.config.pretraining import PretrainingConfig
 from halfstep.config.reading import read_yaml
 from halfstep.config.recipes import find_config
+from halfstep.config.schemas import SCHEMAS, own_flags, schema_for
+from halfstep.config.training import TrainingConfig
 from halfstep.config.validation import shown, validate
 from halfstep.errors import UserError
 
-Config = CtcConfig | PretrainingConfig
-
 DEFAULT_EPOCHS = 100
-_SCHEMAS: dict[str, type[Config]] = {"ctc": CtcConfig, "pretraining": PretrainingConfig}
-_ONLY_FOR_CTC = {"vocabulary.learn": "--new-vocabulary", "model.features.edges": "--feature-style"}
 _OWN_KEYS = (
     "task",
     "optimizer",
@@ -41,8 +35,8 @@ _OWN_KEYS = (
 
 @dataclass(frozen=True)
 class LoadedConfig:
-    config: Config
-    """With `init` it is a draft, whose model is still to be settled."""
+    config: TrainingConfig
+    """With `init` it may be a draft, whose model is still to be settled."""
     ignored: dict[str, str]
     """The file's keys that have no effect here, each with the reason."""
     document: Document
@@ -70,19 +64,16 @@ def load_config(
         nemo_config.prepare(document)
     apply_overrides(document, overrides)
     interpolate(document)
-    is_pretraining = document.get("task") == "pretraining" if is_own else is_wav2vec(document)
-    if is_pretraining and (flags := [flag for key, flag in _ONLY_FOR_CTC.items() if key in settings]):
-        raise UserError(f"{flags[0]} does not apply to pre-training, which {path} describes. Leave it out.")
     config, ignored = (_read_own if is_own else nemo_config.translate)(document, settings, default_init)
     return LoadedConfig(_with_run_length(config), ignored, document)
 
 
 def _read_own(
     document: Document, settings: Mapping[str, Any], default_init: str | None
-) -> tuple[Config, dict[str, str]]:
-    values, task = copy.deepcopy(document.tree), document.get("task", "ctc")
-    if not (schema := _SCHEMAS.get(str(task))):
-        raise document.error([Problem("task", f"{shown(task)} is not a task. Use {' or '.join(_SCHEMAS)}.")])
+) -> tuple[TrainingConfig, dict[str, str]]:
+    values, task = copy.deepcopy(document.tree), str(document.get("task", "ctc"))
+    if not (schema := SCHEMAS.get(task)):
+        raise document.error([Problem("task", f"{shown(task)} is not a task. Use {', '.join(SCHEMAS)}.")])
     ignored = {}
     for key in sorted(values.keys() - schema.model_fields.keys()):
         if any(overlap(key, source) for source in document.sources):
@@ -94,15 +85,13 @@ def _read_own(
     for key, value in list(walk(values)):
         if key.endswith(".manifests") and (value is None or isinstance(value, str)):
             assign(values, key, manifest_list(value))
-    for key, value in settings.items():
+    for key, value in own_flags(task, settings).items():
         assign(values, key, value)
     values["init"] = values.get("init") or default_init
-    return validate(
-        FineTuningDraft if values["init"] and task == "ctc" else schema, values, document
-    ), ignored
+    return validate(schema_for(task, bool(values["init"])), values, document), ignored
 
 
-def _with_run_length(config: Config) -> Config:
+def _with_run_length(config: TrainingConfig) -> TrainingConfig:
     if config.trainer.max_steps or config.trainer.max_epochs:
         return config
     messages.note(

@@ -1,7 +1,7 @@
 """Translating a whole NeMo training config."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from halfstep.compat import (
     nemo_data,
@@ -15,10 +15,9 @@ from halfstep.compat import (
 from halfstep.compat.nemo_kinds import refuse_other_kinds
 from halfstep.compat.nemo_translation import SWITCHED_OFF, Block, Translation
 from halfstep.compat.nemo_wav2vec import is_wav2vec, translate_wav2vec
-from halfstep.config.ctc import CtcConfig
 from halfstep.config.document import Document, Problem, join, overlap
-from halfstep.config.fine_tuning import FineTuningDraft
-from halfstep.config.pretraining import PretrainingConfig
+from halfstep.config.schemas import own_flags, schema_for
+from halfstep.config.training import TrainingConfig
 
 _MODEL_SECTIONS = ("encoder", "preprocessor", "train_ds", "JasperEncoder")
 _MODEL_REFUSED = {
@@ -43,7 +42,7 @@ def has_nemo_sections(document: Document) -> bool:
 
 def prepare(document: Document) -> None:
     """Before overrides: refuse a file of another kind, and make room for overrides of `model.`."""
-    if is_wav2vec(document):
+    if _kind_of(document) is not _RECOGNIZER:
         return
     refuse_other_kinds(document)
     if not any(document.has(join(place, name)) for place in ("model", "") for name in _MODEL_SECTIONS):
@@ -58,9 +57,10 @@ def prepare(document: Document) -> None:
 
 def translate(
     document: Document, flags: Mapping[str, Any], default_init: str | None
-) -> tuple[CtcConfig | PretrainingConfig, dict[str, str]]:
+) -> tuple[TrainingConfig, dict[str, str]]:
     """The config, and the document's keys that have no effect on it."""
-    translation = Translation(document, flags)
+    kind = _kind_of(document)
+    translation = Translation(document, own_flags(kind.task, flags))
     root = translation.open("")
     # A config out of a .nemo file, and one for NeMo 0.x, has the model's sections at its top.
     is_flat = any(document.has(name) for name in _MODEL_SECTIONS)
@@ -68,15 +68,12 @@ def translate(
 
     translation.put("init", default_init)
     nemo_fine_tuning.translate_start(root, model)
-    is_pretraining = is_wav2vec(document)
-    splits = (_translate_pretraining if is_pretraining else _translate_recognizer)(root, model)
+    splits = kind.translate(root, model)
     nemo_manager.translate_exp_manager(root, model, splits["val"])
     nemo_optim.translate_optim(model)
     _translate_the_rest(root, model)
 
-    schema: type[CtcConfig | PretrainingConfig] = FineTuningDraft if translation.is_fine_tuning else CtcConfig
-    schema = PretrainingConfig if is_pretraining else schema
-    config = translation.finish(schema)
+    config = translation.finish(schema_for(kind.task, translation.is_fine_tuning))
     translation.report()
     in_file_order = sorted(translation.ignored.items(), key=lambda item: document.lines.get(item[0], 0))
     return config.spelled_as(translation.spellings), dict(in_file_order)
@@ -93,7 +90,6 @@ def _translate_pretraining(root: Block, model: Block) -> dict[str, Block]:
 
 
 def _translate_recognizer(root: Block, model: Block) -> dict[str, Block]:
-    """Returns the section of each split."""
     nemo_fine_tuning.translate_freezing(root, model)
     decoder = nemo_model.translate_model(model, model)
     nemo_model.translate_masks(model)
@@ -102,6 +98,24 @@ def _translate_recognizer(root: Block, model: Block) -> dict[str, Block]:
     nemo_trainer.translate_trainer(root, splits)
     model.put("model.loss_per", model.choose("ctc_reduction", nemo_model.LOSS_PER), "ctc_reduction")
     return splits
+
+
+class _Kind(NamedTuple):
+    task: str
+    matches: Callable[[Document], bool]
+    translate: Callable[[Block, Block], dict[str, Block]]
+    """Of the file's root and its `model`. Returns the section of each split."""
+
+
+_RECOGNIZER = _Kind("ctc", lambda _: True, _translate_recognizer)
+_KINDS = (
+    _Kind("pretraining", is_wav2vec, _translate_pretraining),
+    _RECOGNIZER,
+)
+
+
+def _kind_of(document: Document) -> _Kind:
+    return next(kind for kind in _KINDS if kind.matches(document))
 
 
 def _translate_the_rest(root: Block, model: Block) -> None:

@@ -125,6 +125,8 @@ class PretrainingConfig(TrainingConfig):
     data: PretrainingData = PretrainingData()
     augment: AugmentConfig = AugmentConfig()
 
+    flag_keys = dict.fromkeys(["vocabulary.learn", "model.features.edges"])
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.objective.negatives.codebook and not self.model.target_quantizer:

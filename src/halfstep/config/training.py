@@ -2,7 +2,7 @@
 
 import re
 from datetime import timedelta
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -196,6 +196,8 @@ class TrainingConfig(Section):
     trainer: TrainerConfig = TrainerConfig()
     output: OutputConfig = OutputConfig()
 
+    flag_keys: ClassVar[dict[str, str | None]] = {}
+    """Where the task keeps a run flag's setting under another key than CTC does; None if it has none."""
     _spellings: dict[str, str] = PrivateAttr(default_factory=dict)
 
     @property

@@ -98,7 +98,7 @@ def draw_contrast(
     def others(count: int, first: Integers | int, size: Integers | int) -> Integers:
         """From a range that holds the right one, which is drawn only if it is alone there."""
         steps = rng.integers(1, np.maximum(size, 2), (len(right), count))
-        return first + (right - first + steps) % size
+        return np.asarray(first + (right - first + steps) % size, np.int64)
 
     pooled = _POOL_FACTOR * wanted.codebook
     pool = rng.integers(quantizer.codes, size=(pooled, quantizer.groups)) if quantizer and pooled else None

@@ -40,7 +40,8 @@ def fewest_samples(config: PretrainingConfig) -> int:
 
 def shortness(config: PretrainingConfig) -> str:
     seconds, key = fewest_samples(config) / config.model.features.sample_rate, "objective.time_masks.length"
-    return f"too short to mask ({config.spelling(key)} = {config.objective.time_masks.length} needs {seconds:.3g} s)"
+    setting = f"{config.spelling(key)} = {config.objective.time_masks.length}"
+    return f"too short to mask ({setting} needs {seconds:.3g} s)"
 
 
 def keep_maskable(clips: Clips, config: PretrainingConfig, name: str) -> Clips:
@@ -89,7 +90,7 @@ class MaskingLoader:
             size=sum(lengths) / model.features.sample_rate,
             sources=sources,
             faults=faults,
-            wave=torch.from_numpy(np.concatenate(waves or [np.zeros(0)]))[:, None],
+            wave=torch.from_numpy(np.concatenate(waves or [np.zeros(0, np.float32)]))[:, None],
             lengths=lengths,
             contrast=contrast,
             temperature=config.objective.gumbel.temperature(draw.step),

@@ -1,0 +1,76 @@
+"""Opening a speech recogniser."""
+
+from pathlib import Path
+
+import torch
+
+from halfstep.api.finding import LoadOptions
+from halfstep.compat import hf_folder
+from halfstep.compat.hf_wav2vec2 import read_wav2vec2
+from halfstep.compat.nemo_import import read_nemo
+from halfstep.compat.nemo_symbols import no_tokenizer_is_missing
+from halfstep.config.document import lookup
+from halfstep.config.features import FEATURE_STYLES, FeatureStyle
+from halfstep.config.validation import one_of
+from halfstep.data.sources import Source
+from halfstep.data.vocabulary import CharacterVocabulary, Vocabulary
+from halfstep.engine.precision import choose_precision
+from halfstep.errors import UserError
+from halfstep.kernels import native
+from halfstep.kernels.prepared import has_fast_int8
+from halfstep.messages import note
+from halfstep.models.ctc import CtcNetwork
+from halfstep.nn.weights import prepare
+from halfstep.tasks import pretraining
+from halfstep.tasks.fine_tuning import without_head
+from halfstep.tasks.folder import read_description
+from halfstep.tasks.int8 import use_int8
+from halfstep.tasks.recognizer import Recognizer, read_recognizer
+from halfstep.tasks.replicas import replicas_of
+
+
+def load_recognizer(path: Path, options: LoadOptions) -> Recognizer:
+    model, device, precision = options.name, options.device, options.precision
+    is_int8 = precision == "int8" and _suits_int8(device)
+    chosen = choose_precision("fp32" if precision == "int8" else precision, device)
+    network, vocabulary = read_model(path, options.tokenizer, options.feature_style)
+    if not vocabulary.symbols:
+        raise UserError(
+            f"{model} is only pre-trained: it has no CTC head, so it cannot write text. Fine-tune it with "
+            f"`halfstep train CONFIG --init {model}`, or give a model that was fine-tuned."
+        )
+    network.to(device, chosen.weight_dtype)
+    if is_int8:
+        use_int8(network)
+    elif native.handles(network.head.weight):
+        prepare(network.encoder, chosen.dtype)
+    return Recognizer(network, vocabulary, chosen.dtype, replicas_of(network, device, options.devices))
+
+
+def _suits_int8(device: torch.device) -> bool:
+    if device.type != "cpu":
+        raise UserError("int8 is for CPUs only. On a GPU use --precision auto, or else add --device cpu.")
+    if not has_fast_int8():
+        note("int8 is only fast with the compiled kernels on an x86 CPU with AVX2, so fp32 is used")
+    return has_fast_int8()
+
+
+def read_model(
+    path: Path, tokenizer: Source | None, feature_style: FeatureStyle | None, *, needs_tokenizer: bool = True
+) -> tuple[CtcNetwork, Vocabulary]:
+    """Of a path that `find_model` gave. A model that is only pre-trained has a vocabulary without symbols."""
+    style = one_of(feature_style, FeatureStyle, "feature_style") if feature_style else None
+    supplied = Path(tokenizer).expanduser() if tokenizer else None
+    if not path.is_dir():
+        return read_nemo(path, supplied, style, needs_tokenizer=needs_tokenizer)
+    is_foreign = bool(hf_folder.model_type(path))
+    if style and (is_foreign or lookup(read_description(path), "model.encoder.kind") == "wav2vec2"):
+        note("--feature-style has no effect, as the model takes the waveform and not mel features")
+        style = None
+    if is_foreign:
+        return read_wav2vec2(path, supplied, needs_tokenizer=needs_tokenizer)
+    if tokenizer:
+        raise no_tokenizer_is_missing(path)
+    if read_description(path).get("task") == pretraining.TASK:
+        return without_head(pretraining.read_pretrained(path)), CharacterVocabulary([])
+    return read_recognizer(path, FEATURE_STYLES[style] if style else None)

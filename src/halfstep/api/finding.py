@@ -1,0 +1,81 @@
+"""Finding the model that a name stands for, and telling what it is for."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from halfstep.compat import hf_folder, hub, nemo_archive
+from halfstep.config.features import FeatureStyle
+from halfstep.config.training import PrecisionName
+from halfstep.data.sources import Source
+from halfstep.engine.run_folder import RunFolder
+from halfstep.errors import UserError
+from halfstep.messages import note
+from halfstep.tasks.folder import CONFIG, WEIGHTS, is_model_folder, read_description
+
+InferencePrecision = Literal[PrecisionName, "int8"]
+_KINDS = "a run folder, a model folder, a .nemo or .ckpt file, or a Hugging Face repository"
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """The arguments of `load`, for a task's loader."""
+
+    name: Source
+    device: torch.device
+    devices: int
+    precision: InferencePrecision
+    tokenizer: Source | None
+    feature_style: FeatureStyle | None
+
+
+def find_model(model: Source) -> Path:
+    """A model folder, or one of NeMo's files. Only text can name a repository, and only if no path fits."""
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib raises for an unknown user)
+    if path.is_dir():
+        return _model_in(path)
+    if path.exists():
+        return path.parent if path.name in (CONFIG, WEIGHTS, *hf_folder.WEIGHTS) else path
+    if isinstance(model, str) and (repository := hub.repository_named(model)):
+        return hub.download(repository, model)
+    raise UserError(f"the model {path} does not exist. Give {_KINDS}.")
+
+
+def task_of(path: Path) -> str:
+    """Of a path that `find_model` gave."""
+    if is_model_folder(path):
+        return str(read_description(path).get("task", "ctc"))
+    return "ctc"
+
+
+def _model_in(path: Path) -> Path:
+    run = RunFolder(path)
+    for folder in (path, run.model):
+        if is_model_folder(folder):
+            if (newest := max(run.checkpoints.steps(), default=0)) > run.finished_step > 0:
+                note(
+                    f"this is the model that {path} finished with at step {run.finished_step:,}. "
+                    f"Its later training is in {run.checkpoints.path(newest)}"
+                )
+            return folder
+    if progress := run.checkpoints.newest():
+        note(f"{path} is not finished, so its checkpoint of step {progress.step:,} is used")
+        return run.checkpoints.path(progress.step)
+    archives = [*sorted(path.glob("[!.]*.nemo")), *path.glob(nemo_archive.WEIGHTS)]
+    if len(archives) == 1:
+        return archives[0]
+    if archives:
+        raise UserError(f"{path} holds {len(archives)} models. Give one of them, such as {archives[0]}.")
+    for folder in (path, run.model):
+        if (folder / CONFIG).is_file():
+            return folder  # reading it says what is wrong with it
+    inside = [
+        *sorted(path.glob("*.ckpt")),
+        *sorted(path.glob("step-*")),
+        *sorted(path.glob("checkpoints/*.nemo")),
+        *(found.parent for found in sorted(path.glob("*/config.yaml"))),
+    ]
+    raise UserError(f"{path} holds no model. Give {_KINDS}" + (f", such as {inside[-1]}." if inside else "."))

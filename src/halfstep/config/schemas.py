@@ -1,0 +1,33 @@
+"""The schema of each task's config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from halfstep.config.ctc import CtcConfig
+from halfstep.config.fine_tuning import FineTuningDraft
+from halfstep.config.pretraining import PretrainingConfig
+from halfstep.config.training import TrainingConfig
+from halfstep.errors import UserError
+
+SCHEMAS: dict[str, type[TrainingConfig]] = {
+    "ctc": CtcConfig,
+    "pretraining": PretrainingConfig,
+}
+_DRAFTS: dict[str, type[TrainingConfig]] = {"ctc": FineTuningDraft}
+_FLAGS = {"vocabulary.learn": "--new-vocabulary", "model.features.edges": "--feature-style"}
+
+
+def schema_for(task: str, has_init: bool) -> type[TrainingConfig]:
+    """A run that starts from a model may leave more unsaid."""
+    return _DRAFTS.get(task, SCHEMAS[task]) if has_init else SCHEMAS[task]
+
+
+def own_flags(task: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The run flags' settings under the task's own keys."""
+    own = {}
+    for key, value in settings.items():
+        if own_key := SCHEMAS[task].flag_keys.get(key, key):
+            own[own_key] = value
+        elif value is not None:
+            raise UserError(f"{_FLAGS.get(key, key)} does not apply to the task {task}. Leave it out.")
+    return own
