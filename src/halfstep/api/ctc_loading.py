@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from halfstep.api.finding import LoadOptions
+from halfstep.api.finding import LoadOptions, require_kind
 from halfstep.compat import hf_folder
 from halfstep.compat.hf_wav2vec2 import read_wav2vec2
 from halfstep.compat.nemo_import import read_nemo
@@ -59,6 +59,7 @@ def read_model(
     path: Path, tokenizer: Source | None, feature_style: FeatureStyle | None, *, needs_tokenizer: bool = True
 ) -> tuple[CtcNetwork, Vocabulary]:
     """Of a path that `find_model` gave. A model that is only pre-trained has a vocabulary without symbols."""
+    require_kind(path, path, "ctc")
     style = one_of(feature_style, FeatureStyle, "feature_style") if feature_style else None
     supplied = Path(tokenizer).expanduser() if tokenizer else None
     if not path.is_dir():

@@ -18,6 +18,13 @@ from halfstep.tasks.folder import CONFIG, WEIGHTS, is_model_folder, read_descrip
 
 InferencePrecision = Literal[PrecisionName, "int8"]
 _KINDS = "a run folder, a model folder, a .nemo or .ckpt file, or a Hugging Face repository"
+_USES = {
+    "ctc": ("a speech model", "transcribe"),
+    "pretraining": ("a speech model", "transcribe"),
+    "punctuation": ("a punctuation model", "punctuate"),
+    "language": ("a language model", "generate"),
+}
+"""What each task's model is called, and the command that runs it."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,16 @@ def task_of(path: Path) -> str:
     """Of a path that `find_model` gave."""
     if is_model_folder(path):
         return str(read_description(path).get("task", "ctc"))
-    return "ctc"
+    return hf_folder.task_of(path, path) if hf_folder.model_type(path) else "ctc"
+
+
+def require_kind(path: Path, name: Source, task: str) -> None:
+    """Refuse a model of another kind than this task's."""
+    if task not in _USES:
+        raise UserError(f"task is {task!r}; it must be one of {', '.join(_USES)}.")
+    (wanted, _), (found, use) = _USES[task], _USES.get(task_of(path), _USES[task])
+    if found != wanted:
+        raise UserError(f"{name} is {found}, and {wanted} is needed here. It is for `halfstep {use}`.")
 
 
 def _model_in(path: Path) -> Path:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from halfstep.api.ctc_loading import load_recognizer
-from halfstep.api.finding import InferencePrecision, LoadOptions, find_model, task_of
+from halfstep.api.finding import InferencePrecision, LoadOptions, find_model, require_kind, task_of
 from halfstep.config.features import FeatureStyle
 from halfstep.config.training import DeviceName
 from halfstep.config.validation import one_of
@@ -27,16 +27,19 @@ def load(
     precision: InferencePrecision = "fp32",
     tokenizer: Source | None = None,
     feature_style: FeatureStyle | None = None,
+    task: str | None = None,
 ) -> Any:
     """Open a run, checkpoint or model folder, a .nemo or .ckpt file, or a Hugging Face repository.
 
     `tokenizer` supplies the one that a checkpoint lacks. `feature_style` replaces the model's own: "old" is
     how NeMo computed features up to 2.4. `devices` is how many GPUs share the batches. The precision "int8"
-    is for x86 CPUs.
+    is for x86 CPUs. With `task` ("ctc", "punctuation", "language"), a model of another kind is refused.
     """
     chosen_device = choose_device(one_of(device, DeviceName, "device"))
     one_of(precision, InferencePrecision, "precision")
     path = find_model(model)
-    if not (loader := _LOADERS.get(task := task_of(path))):
-        raise UserError(f"{model} is a model for the task {task}, which is unknown here. Upgrade halfstep.")
+    if task:
+        require_kind(path, model, task)
+    if not (loader := _LOADERS.get(found := task_of(path))):
+        raise UserError(f"{model} is a model for the task {found}, which is unknown here. Upgrade halfstep.")
     return loader(path, LoadOptions(model, chosen_device, devices, precision, tokenizer, feature_style))

@@ -31,7 +31,9 @@ Precision = Annotated[
 
 def evaluate(
     model: Model,
-    data: Annotated[list[str], Argument(metavar="DATA...", help="Manifests with transcripts.")],
+    data: Annotated[
+        list[str], Argument(metavar="DATA...", help="Manifests with transcripts; text for a text model.")
+    ],
     batch_size: BatchSize = None,
     channel: Channel = None,
     clean_up: Annotated[bool, Option(help="Ignore case and punctuation on both sides.")] = True,
@@ -42,10 +44,10 @@ def evaluate(
     feature_style: FeatureStyle = None,
     as_json: Json = False,
 ) -> None:
-    """Measure a model's word and character error rates."""
+    """Score a model: error rates for speech, F1 for punctuation, perplexity for a language model."""
     from halfstep.api.flags import split_paths
 
-    recognizer = halfstep.load(
+    loaded = halfstep.load(
         model,
         device=device or "auto",
         devices=devices or 1,
@@ -53,14 +55,21 @@ def evaluate(
         tokenizer=tokenizer,
         feature_style=feature_style,
     )
-    manifests = [path for paths in data for path in split_paths(paths)]
-    scores = recognizer.evaluate(manifests, batch_size=batch_size, channel=channel, clean_up=clean_up)
+    files = [path for paths in data for path in split_paths(paths)]
+    if isinstance(loaded, halfstep.Recognizer):
+        scores = loaded.evaluate(files, batch_size=batch_size, channel=channel, clean_up=clean_up)
+        text = loaded.describe_scores(scores, clean_up=clean_up)
+    elif channel is not None or not clean_up:
+        raise UserError(
+            f"--channel and --no-clean-up are for speech, and {model} reads text. Leave them out."
+        )
+    else:
+        scores = loaded.evaluate(files, batch_size=batch_size)
+        text = loaded.describe_scores(scores)
     if as_json:
         print_json(scores)
     else:
-        how = "case and punctuation ignored" if clean_up else "text compared as written"
-        amount = f"{scores['words']:,} words in {scores['utterances']:,} utterances"
-        print(f"WER {scores['wer']:.2%}  CER {scores['cer']:.2%}  ({amount}; {how})")
+        print(text)
 
 
 def transcribe(
@@ -103,6 +112,7 @@ def transcribe(
         precision=precision or "fp32",
         tokenizer=tokenizer,
         feature_style=feature_style,
+        task="ctc",
     )
     faults = 0
     for transcript in recognizer.iter_transcripts(audio, batch_size=batch_size, channel=channel):

@@ -25,10 +25,10 @@ for command in (
     report.report,
     training.average,
     inference.export,
-    data.prepare,
     training.recipes,
 ):
     app.command()(command)
+app.add_typer(data.prepare, name="prepare")
 
 
 def main() -> None:

@@ -21,6 +21,22 @@ SETTINGS = (
     "added_tokens.json",
     "vocab.json",
 )
+TEXT_FILES = (
+    "tokenizer.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "generation_config.json",
+)
+"""What a text model may need beside its settings."""
+TASKS = {
+    "wav2vec2": "ctc",
+    **dict.fromkeys(["bert", "distilbert", "roberta", "xlm-roberta"], "punctuation"),
+    "gpt2": "language",
+}
+"""The types of model that halfstep reads, and the task of each."""
 WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 """The better first. Either may be cut into shards, which an index lists."""
 _AGAIN = "Copy or download the model's whole folder again."
@@ -31,6 +47,16 @@ def model_type(folder: Path) -> str | None:
     with suppress(UserError):
         return read_json(folder / CONFIG).get("model_type")
     return None
+
+
+def task_of(folder: Path, name: object) -> str:
+    """`name` is what to call the model if its type is unknown."""
+    if (found := str(model_type(folder))) not in TASKS:
+        raise UserError(
+            f"{name} is a Hugging Face model of type {found}, which halfstep cannot run. Give one of type "
+            f"{', '.join(TASKS)}, or a .nemo file."
+        )
+    return TASKS[found]
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 from halfstep.compat import hf_folder
-from halfstep.compat.hf_wav2vec2 import refuse_other_types
 from halfstep.errors import UserError
 
 _NAME = r"\w[\w.-]*"
@@ -33,7 +32,8 @@ def download(repository: str, name: str) -> Path:
     folder = _fetch(repository, name, ["*.nemo", *hf_folder.SETTINGS])
     files = sorted(folder.rglob("*.nemo"))
     if not files and hf_folder.model_type(folder):
-        refuse_other_types(folder, repository)
+        if hf_folder.task_of(folder, repository) != "ctc":
+            folder = _fetch(repository, name, list(hf_folder.TEXT_FILES))
         return _with_weights(folder, repository, name)
     chosen = [file for file in files if file.stem == repository.partition("/")[2]] or files
     if not chosen:

@@ -88,6 +88,13 @@ class Recognizer:
             )
         return {"wer": counts.wer, "cer": counts.cer, "words": counts.words, "utterances": counts.utterances}
 
+    @staticmethod
+    def describe_scores(scores: dict[str, float], *, clean_up: bool = True) -> str:
+        """What `evaluate` gave, for people."""
+        how = "case and punctuation ignored" if clean_up else "text compared as written"
+        amount = f"{scores['words']:,} words in {scores['utterances']:,} utterances"
+        return f"WER {scores['wer']:.2%}  CER {scores['cer']:.2%}  ({amount}; {how})"
+
     @torch.no_grad()
     def features(self, audio: Source) -> Tensor:
         """[features, time]."""
