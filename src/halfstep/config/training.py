@@ -117,6 +117,14 @@ class EarlyStopConfig(Section):
     min_epochs: NonNegativeInt = 0
 
 
+class RecomputeConfig(Section):
+    """Activation checkpointing: the backward pass computes activations again, instead of keeping them."""
+
+    method: Literal["uniform", "block"] = "uniform"
+    """`uniform` keeps one input for every `layers` layers; `block` recomputes each stage's first `layers`."""
+    layers: PositiveInt = 1
+
+
 class TrainerConfig(Section):
     max_steps: PositiveInt | None = None
     max_epochs: PositiveInt | None = None
@@ -127,6 +135,15 @@ class TrainerConfig(Section):
     accumulate: PositiveInt = 1
     devices: PositiveInt | Literal[-1] = 1
     """The global batch is batch size × devices × accumulate, on any machine. -1 counts the devices found."""
+    tensor_parallel: PositiveInt = 1
+    """Cut each layer over this many processes, for each of `devices`. The global batch stays the same."""
+    pipeline_parallel: PositiveInt = 1
+    """Deal the layers out to this many stages, for each of `devices`."""
+    fsdp: bool = False
+    """Shard weights, gradients and optimizer state over the processes that would each hold a copy."""
+    fsdp_devices: PositiveInt | None = None
+    """Shard only within groups of this many, such as a host's GPUs."""
+    recompute: RecomputeConfig | None = None
     device: DeviceName = "auto"
     threads: PositiveInt | None = None
     """For each process. By default a host's cores are shared out."""

@@ -20,7 +20,8 @@ _FIXED = ("task", "model", "vocabulary", "freeze", "optimizer.name", "optimizer.
 _HARMLESS = (
     *("name", "output", "data.workers", "vocabulary.path"),
     *("trainer.device", "trainer.threads", "trainer.progress_bar", "trainer.profile_step"),
-    *("trainer.log_every", "trainer.timing_window"),
+    *("trainer.tensor_parallel", "trainer.pipeline_parallel", "trainer.fsdp", "trainer.fsdp_devices"),
+    *("trainer.recompute", "trainer.log_every", "trainer.timing_window"),
     *("trainer.max_steps", "trainer.max_epochs", "trainer.max_time", "trainer.early_stop"),
 )
 """Settings that do not change what is learnt, or whose change is reported with the schedule."""

@@ -190,9 +190,10 @@ class Trainer(Generic[Batch]):
         """From what `optimizer_tensors` gave."""
         if self.loss_scale.is_dynamic and loss_scale:
             self.loss_scale.value, self.loss_scale.good_steps = loss_scale
-        numbers = {name: number for number, name in enumerate(self.weights)}
+        grouped = (weight for group in self.optimizer.param_groups for weight in group["params"])
+        numbers = {weight: number for number, weight in enumerate(grouped)}
         state: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in tensors.items():
             name, part = key.rsplit(":", 1)
-            state[numbers[name]][part] = tensor
+            state[numbers[self.weights[name]]][part] = tensor
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": dict(state)})

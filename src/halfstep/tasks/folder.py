@@ -27,9 +27,13 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private
 
 
-def write_model(folder: Path, description: Mapping[str, Any], model: nn.Module) -> None:
+def write_description(folder: Path, description: Mapping[str, Any]) -> None:
     content = {"format": "halfstep", "format_version": FORMAT_VERSION, **description}
     (folder / CONFIG).write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def write_model(folder: Path, description: Mapping[str, Any], model: nn.Module) -> None:
+    write_description(folder, description)
     write_tensors(folder / WEIGHTS, model.state_dict())
 
 
