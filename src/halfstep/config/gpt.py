@@ -1,0 +1,85 @@
+"""Settings of a GPT. The defaults are Megatron's, at GPT-2's smallest size."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from halfstep.config.section import DropoutRate, Section
+
+Activation = Literal["gelu", "gelu_tanh", "relu", "squared_relu", "swiglu", "geglu", "reglu"]
+
+
+class RotaryConfig(Section):
+    share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Of each head's channels that are rotated."""
+    base: PositiveFloat = 10000.0
+    stretch: PositiveFloat = 1.0
+    """Positions are divided by this, to reach further than a model was trained."""
+
+
+class GptConfig(Section):
+    layers: PositiveInt = 12
+    width: PositiveInt = 768
+    heads: PositiveInt = 12
+    groups: PositiveInt | None = None
+    """Heads of keys and values, each shared by a group of query heads; as many as `heads` if absent."""
+    head_size: PositiveInt | None = None
+    """`width / heads` if absent."""
+    feed_forward: PositiveInt | None = None
+    """The width inside the feed-forward layers; four times `width` if absent."""
+    context: PositiveInt = 1024
+    """The most tokens that the model sees at once."""
+    positions: Literal["learned", "rotary"] = "learned"
+    rotary: RotaryConfig = RotaryConfig()
+    norm: Literal["layer", "rms"] = "layer"
+    norm_eps: PositiveFloat = 1e-5
+    activation: Activation = "gelu"
+    bias: bool = True
+    """In the linear layers of the blocks."""
+    tie_embeddings: bool = True
+    """The output layer uses the token embedding's weight."""
+    vocabulary_multiple: PositiveInt = 128
+    """The embedding is padded to a multiple of this. The spare rows are never predicted."""
+    deviation: PositiveFloat = 0.02
+    """Of the first weights."""
+    scaled_init: bool = True
+    """Layers that write to the residual stream start √(2 × layers) times smaller."""
+    fp32_residuals: bool = True
+    """Keep the residual stream in fp32 when the model computes in 16 bits."""
+    dropout: DropoutRate = 0.0
+    """On the embedding, and on what each half of a block adds to the stream."""
+    attention_dropout: DropoutRate = 0.0
+    activation_dropout: DropoutRate = 0.0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.head_size is None and self.width % self.heads:
+            raise ValueError(
+                f"a width of {self.width} does not divide into {self.heads} heads; change one of them"
+            )
+        if self.heads % self.group_count:
+            raise ValueError(
+                f"{self.heads} heads do not divide into {self.groups} groups; change one of them"
+            )
+        if self.positions == "rotary" and not self.rotated_channels:
+            raise ValueError("rotary positions need at least two channels of each head; raise their share")
+        return self
+
+    @property
+    def group_count(self) -> int:
+        return self.groups or self.heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.width // self.heads
+
+    @property
+    def inner_width(self) -> int:
+        return self.feed_forward or 4 * self.width
+
+    @property
+    def rotated_channels(self) -> int:
+        return int(self.head_width * self.rotary.share) // 2 * 2 if self.positions == "rotary" else 0
+
+    def padded(self, vocabulary: int) -> int:
+        return vocabulary + -vocabulary % self.vocabulary_multiple

@@ -1,0 +1,51 @@
+"""A GPT's first weights. Each is drawn whole from the seed and its name, whoever is to hold it."""
+
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halfstep.config.gpt import GptConfig
+from halfstep.models.gpt import Gpt
+from halfstep.nn.weights import Weighted
+
+EMBEDDING, HEAD = "embedding.tokens.weight", "output.head.weight"
+
+Source = Callable[[str], Tensor]
+"""Gives the whole weight of this name, on the CPU."""
+
+
+def without_values(config: GptConfig, vocabulary: int) -> Gpt:
+    with torch.device("meta"):
+        return Gpt(config, vocabulary)
+
+
+class Drawn:
+    """A `Source`. Padding is zero, so the real rows do not depend on how much there is."""
+
+    def __init__(self, config: GptConfig, vocabulary: int, seed: int) -> None:
+        self.model, self.seed = without_values(config, vocabulary), seed
+
+    def __call__(self, name: str) -> Tensor:
+        name = EMBEDDING if name == HEAD and self.model.config.tie_embeddings else name
+        layer = self.model.get_submodule(name.rpartition(".")[0])
+        values = torch.zeros(self.model.get_parameter(name).shape)
+        if name.endswith(".bias"):
+            return values
+        if not isinstance(layer, Weighted):
+            return values + 1
+        own_seed = np.random.SeedSequence([self.seed, zlib.crc32(name.encode())]).generate_state(1)[0]
+        real = values[: self.model.vocabulary] if name in (EMBEDDING, HEAD) else values
+        real.normal_(0, float(layer.init), generator=torch.Generator().manual_seed(int(own_seed)))
+        return values
+
+
+def filled(model: Gpt, source: Source) -> Gpt:
+    """Gives a whole model, on the meta device or not, its values."""
+    for name in [name for name, _ in model.named_parameters()]:
+        owner, _, leaf = name.rpartition(".")
+        model.get_submodule(owner).register_parameter(leaf, torch.nn.Parameter(source(name)))
+    model.tie()
+    return model

@@ -1,0 +1,73 @@
+"""Causal attention with grouped queries, rotary positions and a cache of keys and values."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfstep.config.conformer import AttentionContext
+from halfstep.config.gpt import GptConfig
+from halfstep.kernels import native
+from halfstep.kernels.attention import attention
+from halfstep.kernels.layout import PackedLayout
+
+_CAUSAL = AttentionContext(right=0)
+
+
+def rotation(positions: Tensor, config: GptConfig, dtype: torch.dtype) -> Tensor:
+    """[2, tokens, pairs]: the cosines and the sines, in at least fp32."""
+    exact, channels = torch.promote_types(dtype, torch.float32), config.rotated_channels
+    exponents = torch.arange(0, channels, 2, dtype=exact, device=positions.device) / channels
+    angles = (positions.to(exact) / config.rotary.stretch)[:, None] / config.rotary.base**exponents
+    return torch.stack([angles.cos(), angles.sin()])
+
+
+def _rotated(x: Tensor, turns: Tensor) -> Tensor:
+    """Of [tokens, heads, size]. Channel i is paired with channel i + pairs."""
+    (cos, sin), pairs = turns[:, :, None], turns.shape[2]
+    first, second, rest = x.split([pairs, pairs, x.shape[2] - 2 * pairs], dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2).to(x.dtype)
+
+
+def split_heads(qkv: Tensor, turns: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """[tokens, groups, queries + 2, size] -> queries, keys and values, each [tokens, its heads, size]."""
+    q, k, v = (part.flatten(1, 2) for part in qkv.split([qkv.shape[2] - 2, 1, 1], dim=2))
+    return (q, k, v) if turns is None else (_rotated(q, turns), _rotated(k, turns), v)
+
+
+def causal_attention(
+    q: Tensor, k: Tensor, v: Tensor, layout: PackedLayout, length: int | None, rate: float
+) -> Tensor:
+    """-> [tokens, heads × size]. `length` is that of every sequence of the layout, if they have just one."""
+    heads, groups = q.shape[1], k.shape[1]
+    if length and not native.handles(q):
+        q, k, v = (each.unflatten(0, (-1, length)).transpose(1, 2) for each in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, None, rate, is_causal=True, enable_gqa=groups < heads)
+        return out.transpose(1, 2).flatten(2).flatten(0, 1)
+    if groups < heads:
+        k, v = (each.repeat_interleave(heads // groups, dim=1) for each in (k, v))
+    return attention(torch.stack([q, k, v], dim=1).flatten(1), layout, heads, _CAUSAL, None, rate)
+
+
+class KeyValueCache:
+    """One block's keys and values, [sequences, groups, capacity, size]. It takes their shape as they come."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.filled = capacity, 0
+        self.keys = self.values = torch.empty(0)
+
+    def start(self, k: Tensor, v: Tensor, layout: PackedLayout, positions: Tensor) -> None:
+        shape = (len(layout), k.shape[1], self.capacity, k.shape[2])
+        self.keys, self.values, self.filled = k.new_zeros(shape), v.new_zeros(shape), layout.longest(k)
+        self.keys[layout.owners, :, positions], self.values[layout.owners, :, positions] = k, v
+
+    def extend(self, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
+        """Add one token to each sequence, and give its attention: [sequences, heads × size]."""
+        rows, self.filled = torch.arange(len(q), device=q.device), min(self.filled + 1, self.capacity)
+        self.keys[rows, :, positions], self.values[rows, :, positions] = k, v
+        seen = torch.arange(self.filled, device=q.device) <= positions[:, None, None, None]
+        keys, values = self.keys[:, :, : self.filled], self.values[:, :, : self.filled]
+        # A group's queries take the place of time, so that no key is copied.
+        return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), keys, values, seen).flatten(1)
+
+    def keep(self, sequences: Tensor) -> None:
+        self.keys, self.values = self.keys[sequences], self.values[sequences]
