@@ -1,6 +1,9 @@
 """Work for other processes, which import it from here."""
 
 from functools import partial
+from unittest.mock import patch
+
+import torch.distributed as dist
 
 from halfstep.api.launching import Request
 from halfstep.api.training import _train
@@ -16,3 +19,9 @@ def train_each(requests, devices):
     """Several runs in the same processes, since starting those is what takes the time."""
     job = partial(_train_each, requests)
     return job(World()) if devices == 1 else run_in_processes(job, devices)
+
+
+def numbers_exchanged(request, world):
+    with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as exchange:
+        _train(Request.of(*request), 0.0, world)
+    return sum(call.args[0].numel() for call in exchange.call_args_list)

@@ -118,6 +118,13 @@ def test_a_run_is_logged_and_disturbs_nothing(tmp_path, capfd, said):
     assert len(said.messages) == 1 and f"wandb sync {tmp_path}" in said.text
 
 
+def test_a_training_run_logs_what_its_metrics_file_has(train):
+    run = train("output.wandb={project: tones}", max_steps=3)
+    written = [json.loads(line) for line in (run.folder / "metrics.jsonl").read_text().splitlines()]
+    assert rows(run.folder) == written and "val_wer" in written[-1]
+    assert logged(run.folder, "run")[0].project == "tones"
+
+
 def test_a_resumed_run_is_the_same_run(tmp_path):
     def start(from_step, **options):
         with closing(WandbSink(tmp_path, options, {}, from_step)) as sink:
