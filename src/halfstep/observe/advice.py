@@ -14,6 +14,8 @@ _COMPUTE = ("features", "forward", "backward")
 _WORTH_SAYING = 0.1
 _BEYOND_NOISE = 0.2
 """For a cost that comes from comparing two timings."""
+_WORTH_ANOTHER_RUN = 0.4
+"""For a cure that changes what the run learns. Larger batches are nearly always a little faster."""
 LARGER = 4
 """How many times as large a batch is tried."""
 
@@ -89,10 +91,9 @@ def too_many_threads(cost: Cost, used: int, fewer: int, cores: int, time_ratio: 
 def small_batches(cost: Cost, setting: BatchSetting, accumulate: int, time_ratio: float) -> Finding | None:
     keeps_steps = accumulate % LARGER == 0
     fewer_steps = 0 if keeps_steps else cost.phases.get("optimizer", 0) / cost.seconds * (1 - 1 / LARGER)
-    if (
-        time_ratio > 1 - _BEYOND_NOISE
-        or (share := _saved(cost, time_ratio) + fewer_steps) < 1.5 * _BEYOND_NOISE
-    ):
+    if time_ratio > 1 - _WORTH_ANOTHER_RUN:
+        return None
+    if (share := _saved(cost, time_ratio) + fewer_steps) < 1.5 * _BEYOND_NOISE:
         return None
     text = (
         f"the micro-batches are too small to fill the device: {LARGER} times as large, they get through "
