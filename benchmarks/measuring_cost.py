@@ -2,21 +2,34 @@
 
     python benchmarks/measuring_cost.py CONFIG MANIFEST [key=value ...] [--steps 200]
 
-Each step of an ordinary run is followed by the bare optimizer step on the same micro-batches, so that both
-meet the same machine. Data is loaded in the step's own thread, and that time is taken off.
+In an ordinary run, it times all that the loop does around the optimizer step, except loading data. To that it
+adds the marks of the phases inside the step, timed apart. The difference of two runs would drown in noise.
 """
 
 import argparse
 import statistics
 import tempfile
 import time
+import timeit
 from unittest.mock import patch
+
+import torch
 
 import halfstep
 from halfstep.engine.loop import Loop
-from halfstep.engine.steps import Step, Steps
+from halfstep.engine.trainer import StepResult, Trainer
+from halfstep.phases import PhaseClock, phase
 
-LOG_EVERY, START_UP_STEPS = 10, 30
+START_UP_STEPS = 30
+
+
+def seconds_for_a_phase() -> float:
+    def mark() -> None:
+        with phase("forward"):
+            pass
+
+    with PhaseClock(torch.device("cpu")).running():
+        return timeit.timeit(mark, number=1000) / 1000
 
 
 def main() -> None:
@@ -26,43 +39,39 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--steps", type=int, default=200)
     args = parser.parse_args()
-    made: list[Step] = []
-    pairs: list[tuple[float, float]] = []
-    make, loop_step = Steps.make, Loop._step
+    bare: list[float] = []
+    around: list[float] = []
+    trainer_step, loop_step = Trainer.step, Loop._step
 
-    def keeping_make(steps: Steps, lr: float, **options: bool) -> Step:
-        made[:] = [make(steps, lr, **options)]
-        return made[0]
+    def timed_trainer_step(*arguments: object) -> StepResult:
+        started = time.perf_counter()
+        result = trainer_step(*arguments)
+        bare.append(time.perf_counter() - started)
+        return result
 
-    def paired_step(loop: Loop) -> None:
+    def timed_loop_step(loop: Loop) -> None:
         started = time.perf_counter()
         loop_step(loop)
-        between = time.perf_counter()
-        loop.trainer.step(made[0].micro_batches, 0.0)
-        pairs.append((between - started - made[0].cost.waiting_seconds, time.perf_counter() - between))
+        around.append(time.perf_counter() - started - bare[-1] - loop._meter.window.latest.waiting_seconds)
 
     total = START_UP_STEPS + args.steps
     with (
         tempfile.TemporaryDirectory() as out,
-        patch.object(Steps, "make", keeping_make),
-        patch.object(Loop, "_step", paired_step),
+        patch.object(Trainer, "step", timed_trainer_step),
+        patch.object(Loop, "_step", timed_loop_step),
+        patch.object(PhaseClock, "enter", autospec=True, side_effect=PhaseClock.enter) as phases,
     ):
-        flags = {"max_steps": total, "val_every": total, "log_every": LOG_EVERY, "workers": 0}
+        flags = {"max_steps": total, "val_every": total, "workers": 0, "device": "cpu"}
         halfstep.train(args.config, args.overrides, train=args.manifest, out=out, **flags)
 
-    bare = statistics.median(seconds for _, seconds in pairs)
-    added = [whole - seconds for whole, seconds in pairs]
-    # The median passes over the machine's hiccups, but would also pass over the steps that log.
-    steady = list(enumerate(added[START_UP_STEPS:], 1))
-    logged = statistics.median(seconds for number, seconds in steady if number % LOG_EVERY == 0)
-    others = statistics.median(seconds for number, seconds in steady if number % LOG_EVERY)
-    each = others + (logged - others) / LOG_EVERY
-    print(f"a bare step: {1000 * bare:.1f} ms")
+    step, outside = statistics.mean(bare[START_UP_STEPS:]), statistics.mean(around[START_UP_STEPS:])
+    inside = phases.call_count / total * seconds_for_a_phase()
+    print(f"a step: {1000 * step:.1f} ms")
     print(
-        f"added: {1000 * others:.2f} ms to a step, {1000 * logged:.2f} ms to one that logs: {each / bare:.2%}"
+        f"added: {1000 * outside:.2f} ms around it, {1000 * inside:.2f} ms in it: {(outside + inside) / step:.2%}"
     )
-    once = sum(added[:START_UP_STEPS]) - START_UP_STEPS * each
-    print(f"once (warming up, the largest batch, the profiled step and the advice): {once:.2f} s")
+    once = sum(around[:START_UP_STEPS]) - START_UP_STEPS * outside
+    print(f"once (the largest batch, reading the profiled step, and the advice): {once:.2f} s")
 
 
 if __name__ == "__main__":

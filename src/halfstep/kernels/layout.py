@@ -67,14 +67,20 @@ class PackedLayout(Layout):
     ) -> None:
         self.lengths = np.asarray(lengths, dtype=np.int64)
         assert self.lengths.min() > 0
-        self.starts = np.cumsum(self.lengths) - self.lengths
         self.frames = int(self.lengths.sum())
-        self.offsets = torch.from_numpy(np.append(self.starts, self.frames))
         self.device = device
         self._derived: dict[Any, Any] = {}
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @cached_property
+    def starts(self) -> NDArray[np.int64]:
+        return np.cumsum(self.lengths) - self.lengths
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        return torch.from_numpy(np.append(self.starts, self.frames))
 
     def derive(self, key: object, make: Callable[[], T]) -> T:
         """Make something from the lengths once, for all the layers that need it."""

@@ -79,14 +79,14 @@ class CtcNetwork(nn.Module):
 
     def flops(self, layout: PackedLayout) -> int:
         """Of a forward pass from features with this layout."""
-        outputs = sum(self.encoder.frames_for(frames) for frames in layout.lengths.tolist())
-        return self.encoder.flops(layout) + self.head.flops(outputs)
+        return self.encoder.flops(layout) + self._head_flops(layout)
 
     def training_flops(self, layout: PackedLayout) -> int:
         """The gradients of a layer's input and of its weights each cost one more forward pass."""
-        encoder, forward = self.encoder, self.flops(layout)
+        encoder, head = self.encoder, self._head_flops(layout)
         if not any(weight.requires_grad for weight in encoder.parameters()):
-            return 2 * forward - encoder.flops(layout)
-        if isinstance(encoder, Wav2Vec2Encoder):
-            return 3 * forward - 2 * encoder.extractor.is_frozen * encoder.extractor.flops(layout)
-        return 3 * forward - 2 * encoder.flops(layout) + encoder.backward_flops(layout)
+            return encoder.flops(layout) + 2 * head
+        return encoder.flops(layout) + encoder.backward_flops(layout) + 3 * head
+
+    def _head_flops(self, layout: PackedLayout) -> int:
+        return self.head.flops(sum(map(self.encoder.frames_for, layout.lengths.tolist())))

@@ -1,8 +1,10 @@
 """Jasper, QuartzNet and Citrinet: blocks of convolutions along time, with residual connections."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -108,13 +110,17 @@ class JasperBlock(nn.Module):
             branches = [reduce(torch.maximum, (activate([branch], layout) for branch in branches))]
         return activate(branches, layout, self.activation, rate)
 
-    def flops(self, layout: PackedLayout) -> int:
-        total = 0
-        for layer in self.layers:
-            layout = layout.strided(layer.stride)
-            total += layer.flops(layout.frames)
-        total += sum(residual.flops(layout.frames) for residual in self.residuals)
-        return total + (self.excite.flops(len(layout)) if self.excite else 0)
+
+class _Work(NamedTuple):
+    """FLOPs, summed up once, since walking the layers at each step would show in a small model's speed."""
+
+    for_a_frame: Counter[int]
+    """By the frame's stride."""
+    for_an_utterance: int
+
+    def of(self, layout: PackedLayout) -> int:
+        by_frame = (flops * layout.strided(stride).frames for stride, flops in self.for_a_frame.items())
+        return sum(by_frame) + self.for_an_utterance * len(layout)
 
 
 class JasperEncoder(nn.Module):
@@ -146,20 +152,30 @@ class JasperEncoder(nn.Module):
 
     def flops(self, layout: PackedLayout) -> int:
         """Of the matrix products and convolutions in a forward pass."""
-        total = 0
-        for block, config in zip(self.blocks, self.config.blocks, strict=True):
-            total += block.flops(layout)
-            layout = layout.strided(config.total_stride)
-        return total
+        return self._work.of(layout)
 
     def backward_flops(self, layout: PackedLayout) -> int:
         """Twice the forward pass, but the convolutions that read the features owe them no gradient."""
-        first = self.blocks[0].layers[0]
-        spared = (first.depthwise or first.conv).flops(layout.strided(first.stride).frames)
-        total, reads_features = 2 * self.flops(layout), True
+        return 2 * self._work.of(layout) - self._work_on_features.of(layout)
+
+    @cached_property
+    def _work(self) -> _Work:
+        by_stride, by_utterance, stride = Counter[int](), 0, 1
+        for block in self.blocks:
+            for layer in block.layers:
+                stride *= layer.stride
+                by_stride[stride] += layer.flops(1)
+            by_stride[stride] += sum(residual.flops(1) for residual in block.residuals)
+            by_utterance += block.excite.flops(1) if block.excite else 0
+        return _Work(by_stride, by_utterance)
+
+    @cached_property
+    def _work_on_features(self) -> _Work:
+        first, stride, reads_features = self.blocks[0].layers[0], 1, True
+        by_stride = Counter({first.stride: (first.depthwise or first.conv).flops(1)})
         for number, block in enumerate(self.blocks):
-            layout = layout.strided(block.block.total_stride)
+            stride *= block.block.total_stride
             reads_features &= block.block.residual == "dense"
             if block.residuals and (reads_features or number == 0):
-                spared += block.residuals[0].flops(layout.frames)
-        return total - spared
+                by_stride[stride] += block.residuals[0].flops(1)
+        return _Work(by_stride, 0)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tensorboardX import SummaryWriter
+from tensorboardX.proto.summary_pb2 import Summary
 
 FILE = "metrics.jsonl"
 
@@ -50,9 +51,10 @@ class MetricLog:
         }
         self._file.write(json.dumps(row).encode() + b"\n")
         self._file.flush()
-        for name, value in row.items():
-            if self.events and name != "step" and value is not None:
-                self.events.add_scalar(name, value, step)
+        if self.events and self.events.file_writer:  # one event for the row costs far less than one for each
+            finite = ((name, value) for name, value in metrics.items() if math.isfinite(value))
+            values = [Summary.Value(tag=name, simple_value=value) for name, value in finite]
+            self.events.file_writer.add_summary(Summary(value=values), step)
 
     def close(self) -> None:
         self._file.close()

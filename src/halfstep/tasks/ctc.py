@@ -66,8 +66,8 @@ class CtcTask:
         return terms, None
 
     def flops(self, batch: SpeechBatch) -> int:
-        layout = PackedLayout([self.model.features.frames_for(len(wave)) for wave in batch.waves])
-        return self.model.training_flops(layout)
+        frames_for = self.model.features.frames_for
+        return self.model.training_flops(PackedLayout([frames_for(wave.numel()) for wave in batch.waves]))
 
     def score(self, batch: SpeechBatch) -> Score:
         # In the weights' own type, so that the result equals that of evaluating the checkpoint.
