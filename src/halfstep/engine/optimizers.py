@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from halfstep.config.training import OptimizerConfig
 
@@ -15,7 +16,7 @@ class Novograd(torch.optim.Optimizer):
     The second moment starts at the first squared norm, so there is no bias correction.
     """
 
-    def __init__(self, parameters: Iterable[Tensor], config: OptimizerConfig) -> None:
+    def __init__(self, parameters: ParamsT, config: OptimizerConfig) -> None:
         super().__init__(parameters, {"lr": config.lr, "weight_decay": config.weight_decay})
         self.config = config
 
@@ -51,7 +52,16 @@ class Novograd(torch.optim.Optimizer):
                 torch._foreach_add_(weights[some], momenta[some], alpha=-group["lr"])
 
 
-def build_optimizer(config: OptimizerConfig, parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
+def _groups(config: OptimizerConfig, weights: list[Tensor]) -> list[dict[str, Any]]:
+    if config.decay_vectors:
+        return [{"params": weights}]
+    matrices = {"params": [weight for weight in weights if weight.ndim > 1]}
+    vectors: dict[str, Any] = {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0}
+    return [group for group in (matrices, vectors) if group["params"]]
+
+
+def build_optimizer(config: OptimizerConfig, weights: Iterable[Tensor]) -> torch.optim.Optimizer:
+    parameters = _groups(config, list(weights))
     if config.name == "novograd":
         return Novograd(parameters, config)
     shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "fused": True}

@@ -1,0 +1,121 @@
+"""The whole config of a run that trains a language model."""
+
+import math
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator
+
+from halfstep.config.gpt import GptConfig
+from halfstep.config.section import Probability, Section
+from halfstep.config.training import OptimizerConfig, TrainingConfig
+
+DocumentUnit = Literal["file", "paragraph", "line"]
+
+
+class Blend(NamedTuple):
+    paths: list[str]
+    weights: list[float] | None
+
+    @classmethod
+    def of(cls, items: list[str]) -> "Blend":
+        """From paths, or from a weight before each path."""
+        with suppress(ValueError):
+            if len(items) > 1 and (weights := [float(item) for item in items[::2]]):
+                return cls(items[1::2], weights)
+        return cls(items, None)
+
+
+class TextSplit(Section):
+    sources: list[str] = Field(default_factory=list)
+    """Text, JSON lines or prepared tokens. A weight before each, as in [0.7, web, 0.3, books], blends them."""
+    limit_batches: NonNegativeInt | Probability | None = None
+    """Batches for each device (global ones, with `global_batch`) if a whole number, else the share of all."""
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _as_list(cls, sources: object) -> object:
+        if isinstance(sources, list):
+            return [str(each) if isinstance(each, int | float) else each for each in sources]
+        return [] if sources is None else [sources]
+
+    @field_validator("sources")
+    @classmethod
+    def _check_weights(cls, sources: list[str]) -> list[str]:
+        paths, weights = Blend.of(sources)
+        if weights and len(paths) != len(weights):
+            raise ValueError("a blend has one weight before each path, as in [0.7, web, 0.3, books]")
+        if weights and not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
+            raise ValueError("the weights of a blend must be 0 or more, and not all 0")
+        return sources
+
+
+class TextTrainSplit(TextSplit):
+    batch_size: PositiveInt = 8
+    """Sequences in a micro-batch, in validation too."""
+    global_batch: PositiveInt | None = None
+    """Sequences in a step, whatever `trainer.devices` and `trainer.accumulate` are."""
+
+
+class TextReading(Section):
+    documents: DocumentUnit = "file"
+    """What a document is in plain text. Paragraphs have blank lines between them."""
+    key: str = "text"
+    """Where a JSON line has its text."""
+
+
+class LanguageData(Section):
+    train: TextTrainSplit = TextTrainSplit()
+    val: TextSplit = TextSplit()
+    test: TextSplit = TextSplit()
+    split: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (98, 2, 0)
+    """The shares of each training source for training, and for validation and test if those have none."""
+    length: PositiveInt | None = None
+    """Tokens in a sequence; the model's context if absent."""
+    text: TextReading = TextReading()
+    reset_positions: bool = False
+    """Count positions from 0 again after the end of a document."""
+    reset_attention: bool = False
+    """A token does not see earlier documents."""
+    mask_ends: bool = False
+    """What follows the end of a document does not count in the loss."""
+    workers: NonNegativeInt | None = None
+
+    @field_validator("split")
+    @classmethod
+    def _check_split(cls, shares: tuple[float, float, float]) -> tuple[float, float, float]:
+        if not shares[0]:
+            raise ValueError("the first share, which is for training, must be above 0")
+        return shares
+
+
+class LanguageOptimizerConfig(OptimizerConfig):
+    decay_vectors: bool = False
+
+
+class LanguageConfig(TrainingConfig):
+    task: Literal["language"] = "language"
+    init: str | None = None
+    """A GPT to go on from. It decides the architecture and the tokenizer."""
+    model: GptConfig = GptConfig()
+    tokenizer: str | None = None
+    """`characters`, `gpt2`, a file, a folder or a repository. Tokens that another one made are refused."""
+    default_tokenizer: str = "gpt2"
+    """Where neither `tokenizer`, `init` nor prepared tokens decide."""
+    data: LanguageData = LanguageData()
+    optimizer: LanguageOptimizerConfig = LanguageOptimizerConfig()
+
+    flag_keys = {  # noqa: RUF012
+        "data.train.manifests": "data.train.sources",
+        "data.val.manifests": "data.val.sources",
+        **dict.fromkeys(["data.train.global_batch_seconds", "vocabulary.learn", "model.features.edges"]),
+    }
+
+    @property
+    def length(self) -> int:
+        return self.data.length or self.model.context
+
+    @property
+    def global_batch(self) -> int:
+        train = self.data.train
+        return train.global_batch or train.batch_size * self.trainer.devices * self.trainer.accumulate

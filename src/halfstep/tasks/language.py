@@ -1,0 +1,117 @@
+"""The task `language`: predicting each next token."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor
+
+from halfstep.config.gpt import GptConfig
+from halfstep.config.language import LanguageConfig
+from halfstep.data.text_tokenizers import Tokenizer, read_tokenizer
+from halfstep.errors import UserError
+from halfstep.messages import listed
+from halfstep.models.gpt import Gpt, forward_flops
+from halfstep.models.gpt_weights import EMBEDDING, HEAD, Source, without_values
+from halfstep.tasks.folder import CONFIG, WEIGHTS, read_description, read_weights, write_description, write_tensors
+from halfstep.tasks.language_batches import TokenBatch
+from halfstep.tasks.task import Feed, Loss, Metrics, Score
+
+TASK = "language"
+
+
+@dataclass(frozen=True)
+class TrainedGpt:
+    config: GptConfig
+    tokenizer: Tokenizer
+    source: Source
+
+
+def read_gpt(folder: Path) -> TrainedGpt:
+    description = read_description(folder)
+    try:
+        config = GptConfig.model_validate(description.get("model"))
+    except ValidationError as error:
+        key = ".".join(map(str, ["model", *error.errors()[0]["loc"]]))
+        raise UserError(f"{folder / CONFIG}: {key} is not valid. Restore the file, or upgrade halfstep.") from None
+    tokenizer, weights = read_tokenizer(description.get("tokenizer", {}), folder), read_weights(folder)
+    shapes = {name: weight.shape for name, weight in without_values(config, tokenizer.size).named_parameters()}
+    check_shapes(shapes, {name: weight.shape for name, weight in weights.items()}, folder)
+    return TrainedGpt(config, tokenizer, lambda name: weights[EMBEDDING if name == HEAD and config.tie_embeddings else name])
+
+
+def check_shapes(expected: Mapping[str, Sequence[int]], found: Mapping[str, Sequence[int]], folder: Path) -> None:
+    faults = [f"{name} is missing" for name in expected if name not in found]
+    for name, shape in found.items():
+        if name not in expected:
+            faults.append(f"{name} has no place in the model")
+        elif list(shape) != list(expected[name]):
+            faults.append(f"{name} has shape {list(shape)}, not {list(expected[name])}")
+    if faults:
+        raise UserError(f"{folder}: the weights do not fit the config beside them. Save the model again.{listed(faults)}")
+
+
+def scores_from(total: float, tokens: float) -> Metrics:
+    loss = total / tokens if tokens else math.nan
+    return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+
+
+class LanguageTask:
+    size_unit = "tokens"
+    metric_names: tuple[str, ...] = ("loss", "perplexity")
+    term_names: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        config: LanguageConfig,
+        tokenizer: Tokenizer,
+        train: Feed[TokenBatch],
+        val: Feed[TokenBatch] | None,
+        test: Feed[TokenBatch] | None,
+    ) -> None:
+        self.config, self.tokenizer = config, tokenizer
+        self.train, self.val, self.test = train, val, test
+        self.model: Gpt = without_values(config.model, tokenizer.size)
+
+    def loss(self, batch: TokenBatch, dtype: torch.dtype) -> Loss:
+        return Loss(self._summed(batch, dtype))
+
+    def _summed(self, batch: TokenBatch, dtype: torch.dtype) -> Tensor:
+        return self.model(*batch.inputs(self.config.model, next(self.model.parameters()).device, dtype))
+
+    def describe_step(self, terms: Metrics, step: int) -> tuple[Metrics, None]:
+        samples = step * self.train.plan.global_batch
+        return {"consumed_samples": samples, "consumed_tokens": samples * self.config.length}, None
+
+    def flops(self, batch: TokenBatch) -> int:
+        config, vocabulary = self.config.model, self.tokenizer.size
+        return 3 * sum(forward_flops(config, vocabulary, 1, length) for length in batch.lengths.tolist())
+
+    def score(self, batch: TokenBatch) -> Score:
+        total = self._summed(batch, next(self.model.parameters()).dtype)
+        return Score({"loss": float(total), "tokens": batch.count})
+
+    def summarize(self, sums: Mapping[str, float]) -> Metrics:
+        return scores_from(sums["loss"], sums["tokens"])
+
+    def review(self, validations: Sequence[Metrics]) -> str | None:
+        losses = [each["loss"] for each in validations]
+        if len(losses) > 3 and min(losses[-3:]) > 1.05 * min(losses):
+            return (
+                f"the validation loss has risen from {min(losses):.3f} to {losses[-1]:.3f}: the model may be "
+                "learning its text by heart. Give more text, add dropout, or make fewer steps."
+            )
+        return None
+
+    def describe(self, folder: Path) -> None:
+        """All of a model folder but the weights."""
+        model = self.config.model.model_dump(mode="json")
+        write_description(folder, {"task": TASK, "model": model, "tokenizer": self.tokenizer.description})
+        (folder / self.tokenizer.file).write_bytes(self.tokenizer.content)
+
+    def save(self, folder: Path) -> None:
+        self.describe(folder)
+        write_tensors(folder / WEIGHTS, dict(self.model.named_parameters()))
