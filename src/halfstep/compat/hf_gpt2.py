@@ -18,8 +18,10 @@ from halfstep.config.gpt import GptConfig
 from halfstep.data.text_tokenizers import Characters, Subwords, Tokenizer
 from halfstep.errors import UserError
 from halfstep.messages import listed, note
-from halfstep.models.gpt_weights import EMBEDDING, HEAD, without_values
-from halfstep.tasks.language import TrainedGpt, check_shapes
+from halfstep.models.gpt import EMBEDDING, HEAD
+from halfstep.models.gpt_weights import without_values
+from halfstep.tasks.folder import check_shapes
+from halfstep.tasks.language import TrainedGpt
 
 _SETTINGS: dict[str, tuple[str, Any]] = {
     "n_layer": ("layers", 12),
@@ -105,7 +107,7 @@ def read_gpt2(folder: Path, supplied: Callable[[], Tokenizer | None]) -> Trained
             "that it was trained with."
         )
     expected = {
-        _their_name(name): _to_theirs(name, weight, config.heads, rows).shape
+        _their_name(name): _to_theirs(name, weight, config.heads, rows)
         for name, weight in without_values(config, rows).named_parameters()
     }
     # Older files also hold the attention masks, and the tied weight a second time.
@@ -114,7 +116,7 @@ def read_gpt2(folder: Path, supplied: Callable[[], Tokenizer | None]) -> Trained
     if config.tie_embeddings and "lm_head.weight" in found:
         found.setdefault("wte.weight", found["lm_head.weight"])
     weights = {name: weight for name, weight in found.items() if not name.endswith(spare)}
-    check_shapes(expected, {name: weight.shape for name, weight in weights.items()}, folder)
+    check_shapes(expected, weights, folder)
 
     def source(name: str) -> Tensor:
         name = EMBEDDING if name == HEAD and config.tie_embeddings else name

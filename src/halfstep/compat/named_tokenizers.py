@@ -39,7 +39,7 @@ def find_tokenizer(name: str) -> Tokenizer:
     if name.count(",") == 1:
         return _read(*(Path(part.strip()).expanduser() for part in name.split(",")))
     if repository := _ALIASES.get(name) or (not path.exists() and hub.repository_named(name)):
-        if found := tokenizer_in(hub.download_files(repository, f"the tokenizer {name}", [*_FILES, *_SETTINGS])):
+        if found := tokenizer_in(hub.download_files(repository, name, [*_FILES, *_SETTINGS], "tokenizer")):
             return found
         raise UserError(f"{repository} holds none of {', '.join(_FILES)}. Give {_KINDS}.")
     raise UserError(f"{name} {'holds no tokenizer' if path.exists() else 'does not exist'}. Give {_KINDS}.")

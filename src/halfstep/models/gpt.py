@@ -6,6 +6,7 @@ parts can lie on different devices, and each layer can be a slice of itself.
 
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,7 @@ from halfstep.kernels.linear import linear
 from halfstep.nn.causal import KeyValueCache, causal_attention, rotation, split_heads
 from halfstep.nn.weights import Linear, Weighted, module_list
 
+EMBEDDING, HEAD = "embedding.tokens.weight", "output.head.weight"
 _GATES = {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"}
 
 
@@ -216,6 +218,12 @@ class Gpt(nn.Module):
     def tie(self) -> None:
         if self.config.tie_embeddings:
             self.output.head.weight = self.embedding.tokens.weight
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        """A tied weight is saved once."""
+        if self.config.tie_embeddings and prefix + EMBEDDING in state_dict:
+            state_dict.setdefault(prefix + HEAD, state_dict[prefix + EMBEDDING])
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def forward(
         self, tokens: Tensor, context: Context, targets: Tensor | None = None, rows: Tensor | None = None

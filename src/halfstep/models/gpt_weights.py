@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 
 from halfstep.config.gpt import GptConfig
-from halfstep.models.gpt import Gpt
+from halfstep.models.gpt import EMBEDDING, HEAD, Gpt
 from halfstep.nn.weights import Weighted
-
-EMBEDDING, HEAD = "embedding.tokens.weight", "output.head.weight"
 
 Source = Callable[[str], Tensor]
 """Gives the whole weight of this name, on the CPU."""

@@ -13,10 +13,9 @@ from halfstep.config.gpt import GptConfig
 from halfstep.config.language import LanguageConfig
 from halfstep.data.text_tokenizers import Tokenizer, read_tokenizer
 from halfstep.errors import UserError
-from halfstep.messages import listed
-from halfstep.models.gpt import Gpt, forward_flops
-from halfstep.models.gpt_weights import EMBEDDING, HEAD, Source, without_values
-from halfstep.tasks.folder import CONFIG, WEIGHTS, read_description, read_weights, write_description, write_tensors
+from halfstep.models.gpt import EMBEDDING, HEAD, Gpt, forward_flops
+from halfstep.models.gpt_weights import Source, without_values
+from halfstep.tasks.folder import CONFIG, WEIGHTS, check_shapes, read_description, read_weights, write_description, write_tensors
 from halfstep.tasks.language_batches import TokenBatch
 from halfstep.tasks.task import Feed, Loss, Metrics, Score
 
@@ -38,20 +37,8 @@ def read_gpt(folder: Path) -> TrainedGpt:
         key = ".".join(map(str, ["model", *error.errors()[0]["loc"]]))
         raise UserError(f"{folder / CONFIG}: {key} is not valid. Restore the file, or upgrade halfstep.") from None
     tokenizer, weights = read_tokenizer(description.get("tokenizer", {}), folder), read_weights(folder)
-    shapes = {name: weight.shape for name, weight in without_values(config, tokenizer.size).named_parameters()}
-    check_shapes(shapes, {name: weight.shape for name, weight in weights.items()}, folder)
+    check_shapes(dict(without_values(config, tokenizer.size).named_parameters()), weights, folder)
     return TrainedGpt(config, tokenizer, lambda name: weights[EMBEDDING if name == HEAD and config.tie_embeddings else name])
-
-
-def check_shapes(expected: Mapping[str, Sequence[int]], found: Mapping[str, Sequence[int]], folder: Path) -> None:
-    faults = [f"{name} is missing" for name in expected if name not in found]
-    for name, shape in found.items():
-        if name not in expected:
-            faults.append(f"{name} has no place in the model")
-        elif list(shape) != list(expected[name]):
-            faults.append(f"{name} has shape {list(shape)}, not {list(expected[name])}")
-    if faults:
-        raise UserError(f"{folder}: the weights do not fit the config beside them. Save the model again.{listed(faults)}")
 
 
 def scores_from(total: float, tokens: float) -> Metrics:
