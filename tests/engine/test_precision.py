@@ -109,9 +109,8 @@ def test_subsampling_of_unnormalised_features_stays_accurate_in_bf16():
     )
 
 
-def test_a_loss_scale_that_is_too_high_settles_quietly_and_is_resumed(train, monkeypatch, said):
-    monkeypatch.setattr(LossScale, "for_precision", lambda _: LossScale(2.0**40, is_dynamic=True))
-    settings = ("schedule={name: constant, warmup_steps: 0}",)
+def test_a_loss_scale_that_is_too_high_settles_quietly_and_is_resumed(train, said):
+    settings = ("schedule={name: constant, warmup_steps: 0}", f"trainer.loss_scale={2**40}")
     train(*settings, precision="fp16", max_steps=3)
     run = train(*settings, precision="fp16", max_steps=6)
     assert (

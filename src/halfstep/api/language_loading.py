@@ -27,7 +27,11 @@ def read_trained(path: Path, name: Source, tokenizer: Source | None) -> TrainedG
 
 
 def require_tokenizer(wanted: str, own: Tokenizer, model: Source, how: str = "trained") -> None:
-    if not (isinstance(own, Characters) if means_characters(wanted) else find_tokenizer(wanted).fingerprint == own.fingerprint):
+    if not (
+        isinstance(own, Characters)
+        if means_characters(wanted)
+        else find_tokenizer(wanted).fingerprint == own.fingerprint
+    ):
         raise UserError(
             f"{model} was {how} with another tokenizer ({own}) than {wanted}. To keep that one, name no "
             "tokenizer; for the other, start again from the text."

@@ -45,7 +45,10 @@ class LanguageSetup:
         if origin.foreign_checkpoint:
             self.read_foreign_state(None)
         refuse_other_task(origin.checkpoint, config.task)
-        self._start, earlier = read_gpt(origin.checkpoint) if origin.checkpoint else None, origin.progress.settings
+        self._start, earlier = (
+            read_gpt(origin.checkpoint) if origin.checkpoint else None,
+            origin.progress.settings,
+        )
         if self._start and config.tokenizer and config.tokenizer != earlier.get("tokenizer"):
             require_tokenizer(config.tokenizer, self._start.tokenizer, origin.folder.path)
         if config.init and not self._start:
@@ -110,14 +113,16 @@ class LanguageSetup:
         if not means_characters(name := named or self.config.default_tokenizer):
             return find_tokenizer(name)
         if stores:
-            raise UserError(f"{stores[0].name} does not say which tokenizer made it. Name it with --tokenizer.")
+            raise UserError(
+                f"{stores[0].name} does not say which tokenizer made it. Name it with --tokenizer."
+            )
         return learn_characters([file for source in sources for file in source.files], self.config.data.text)
 
     def read_foreign_state(self, task: object) -> NoReturn:
         raise UserError(
             f"halfstep cannot go on from {self._origin.foreign_checkpoint}: it does not read Megatron's "
-            f"checkpoints. Set {self.config.spelling('output.resume_from')} to one of its own runs, or give a "
-            "GPT-2 of Hugging Face's as --init."
+            f"checkpoints. Set {self.config.spelling('output.resume_from')} to one of its own runs, or give "
+            "a GPT-2 of Hugging Face's as --init."
         )
 
     def fill_weights(self, task: LanguageTask, dtype: torch.dtype) -> None:
@@ -140,12 +145,15 @@ def _settled(config: LanguageConfig, trained: GptConfig) -> LanguageConfig:
         f"{config.spelling(f'model.{name}')}: {shown(own)}, not {shown(value)}"
         for name in GptConfig.model_fields
         if name in given and name not in (*_ONLY_FOR_NEW, "rotary")
-        if (own := getattr(model, _DERIVED.get(name, name))) != (value := getattr(asked, _DERIVED.get(name, name)))
+        if (own := getattr(model, _DERIVED.get(name, name)))
+        != (value := getattr(asked, _DERIVED.get(name, name)))
     ]
     if differences:
         note(f"the architecture is that of {config.init}, where the config differs:{listed(differences, 8)}")
     length = config.data.length or (min(asked.context, model.context) if "context" in given else None)
-    return config.model_copy(update={"model": model, "data": config.data.model_copy(update={"length": length})})
+    return config.model_copy(
+        update={"model": model, "data": config.data.model_copy(update={"length": length})}
+    )
 
 
 def _within_context(config: LanguageConfig) -> LanguageConfig:

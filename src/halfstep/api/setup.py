@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from halfstep.api.ctc_setup import CtcSetup
 from halfstep.api.flags import RunFlags, out_folder, settings_from
+from halfstep.api.language_setup import LanguageSetup
 from halfstep.api.launching import Request
 from halfstep.api.pretraining_setup import PretrainingSetup
 from halfstep.api.resuming import Origin, find_origin
@@ -62,6 +63,7 @@ class TaskSetup(Protocol):
 _TASKS: dict[str, Callable[[LoadedConfig, Origin, RunFlags], TaskSetup]] = {
     "ctc": CtcSetup,
     "pretraining": PretrainingSetup,
+    "language": LanguageSetup,
 }
 
 

@@ -87,7 +87,9 @@ def _config_in(folder: Path) -> tuple[GptConfig, int]:
     if (activation := theirs.get("activation_function", "gelu_new")) not in _ACTIVATIONS:
         refused.append("activation_function")
     if refused:
-        raise UserError(f"{path}: halfstep cannot run GPT-2 with {refused[0]} = {theirs[refused[0]]}. Give another model.")
+        raise UserError(
+            f"{path}: halfstep cannot run GPT-2 with {refused[0]} = {theirs[refused[0]]}. Give another model."
+        )
     values = {ours: theirs.get(key, default) for key, (ours, default) in _SETTINGS.items()}
     try:
         config = GptConfig.model_validate(values | {"activation": _ACTIVATIONS[activation]})
@@ -103,8 +105,8 @@ def read_gpt2(folder: Path, supplied: Callable[[], Tokenizer | None]) -> Trained
         raise UserError(f"{folder} has no tokenizer. Save it there, or name it, as with --tokenizer gpt2.")
     if tokenizer.size > rows:
         raise UserError(
-            f"{folder} knows {rows:,} tokens, and its tokenizer has {tokenizer.size:,}. Give it the tokenizer "
-            "that it was trained with."
+            f"{folder} knows {rows:,} tokens, and its tokenizer has {tokenizer.size:,}. Give it the "
+            "tokenizer that it was trained with."
         )
     expected = {
         _their_name(name): _to_theirs(name, weight, config.heads, rows)
@@ -147,7 +149,9 @@ def require_gpt2_shape(config: GptConfig, name: object) -> None:
 def write_gpt2(folder: Path, trained: TrainedGpt) -> None:
     config, tokenizer = trained.config, trained.tokenizer
     weights = {}
-    for name, blank in without_values(config.model_copy(update={"bias": True}), tokenizer.size).named_parameters():
+    for name, blank in without_values(
+        config.model_copy(update={"bias": True}), tokenizer.size
+    ).named_parameters():
         is_absent = not config.bias and name.endswith(".bias") and "norm" not in name
         weight = torch.zeros(blank.shape) if is_absent else trained.source(name).float()
         key = "transformer." * (name != HEAD) + _their_name(name)

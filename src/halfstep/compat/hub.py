@@ -29,11 +29,11 @@ def download(repository: str, name: str) -> Path:
 
     Hugging Face's cache keeps the files, and serves them when offline.
     """
-    folder = _fetch(repository, name, ["*.nemo", *hf_folder.SETTINGS])
+    folder = download_files(repository, name, ["*.nemo", *hf_folder.SETTINGS])
     files = sorted(folder.rglob("*.nemo"))
     if not files and hf_folder.model_type(folder):
         if hf_folder.task_of(folder, repository) != "ctc":
-            folder = _fetch(repository, name, list(hf_folder.TEXT_FILES))
+            folder = download_files(repository, name, list(hf_folder.TEXT_FILES))
         return _with_weights(folder, repository, name)
     chosen = [file for file in files if file.stem == repository.partition("/")[2]] or files
     if not chosen:
@@ -55,17 +55,17 @@ def _with_weights(folder: Path, repository: str, name: str) -> Path:
         if (files := hf_folder.weight_files(folder)) and all(file.is_file() for file in files):
             break
         shards = [f"{weights}.index.json", f"{weights.stem}-*-of-*{weights.suffix}"]
-        folder = _fetch(repository, name, [weights.name, *shards])
+        folder = download_files(repository, name, [weights.name, *shards])
     return folder
 
 
-def _fetch(repository: str, name: str, patterns: list[str]) -> Path:
+def download_files(repository: str, name: str, patterns: list[str], kind: str = "model") -> Path:
     from huggingface_hub import snapshot_download
 
     try:
         return Path(snapshot_download(repository, allow_patterns=patterns))
     except Exception as error:  # the library lets its HTTP client's own errors through
-        raise UserError(f"the model {name} does not exist here, and {_explain(error, repository)}") from None
+        raise UserError(f"the {kind} {name} does not exist here, and {_explain(error, repository)}") from None
 
 
 def _explain(error: Exception, repository: str) -> str:

@@ -62,20 +62,22 @@ def _read(path: Path, merges: Path | None = None) -> Tokenizer:
         if isinstance((parsed := json.loads(content)).get("model"), dict):
             library = tokenizers.Tokenizer.from_str(json.dumps(parsed))
         else:
-            library = _byte_pairs(parsed, merges or path.with_name(path.name.replace("vocab.json", "merges.txt")))
+            library = _byte_pairs(
+                parsed, merges or path.with_name(path.name.replace("vocab.json", "merges.txt"))
+            )
     except OSError as error:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}. Give {_KINDS}.") from None
     except Exception:  # the libraries raise plain Exceptions
         raise UserError(f"{path} is damaged, or is not a tokenizer. Give {_KINDS}.") from None
     end = _end_token(library, path.parent)
     library.add_special_tokens([end])
-    return Subwords(library.to_str().encode(), library.token_to_id(end))
+    return Subwords(library.to_str().encode(), library.get_vocab()[end])
 
 
 def _byte_pairs(vocabulary: dict[str, int], merges: Path) -> tokenizers.Tokenizer:
     lines = merges.read_text(encoding="utf-8-sig").split("\n")
-    pairs = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
-    library = tokenizers.Tokenizer(models.BPE(vocabulary, pairs))
+    pairs = [line.split() for line in lines if line.strip() and not line.startswith("#version")]
+    library = tokenizers.Tokenizer(models.BPE(vocabulary, [(left, right) for left, right in pairs]))
     library.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     library.decoder = decoders.ByteLevel()
     return library
@@ -85,4 +87,6 @@ def _end_token(library: tokenizers.Tokenizer, folder: Path) -> str:
     """The one that its settings name, or a customary one, or else a new one."""
     named = [hf_folder.read_json(folder / file).get("eos_token") for file in _SETTINGS]
     names = [each.get("content") if isinstance(each, dict) else each for each in named]
-    return next((name for name in (*names, *_ENDS) if name and library.token_to_id(name) is not None), _ENDS[0])
+    return next(
+        (name for name in (*names, *_ENDS) if name and library.token_to_id(name) is not None), _ENDS[0]
+    )

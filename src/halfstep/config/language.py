@@ -28,7 +28,7 @@ class Blend(NamedTuple):
 
 class TextSplit(Section):
     sources: list[str] = Field(default_factory=list)
-    """Text, JSON lines or prepared tokens. A weight before each, as in [0.7, web, 0.3, books], blends them."""
+    """Text, JSON lines or prepared tokens. A weight before each blends them: [0.7, web, 0.3, books]."""
     limit_batches: NonNegativeInt | Probability | None = None
     """Batches for each device (global ones, with `global_batch`) if a whole number, else the share of all."""
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from halfstep.config.ctc import CtcConfig
 from halfstep.config.fine_tuning import FineTuningDraft
+from halfstep.config.language import LanguageConfig
 from halfstep.config.pretraining import PretrainingConfig
 from halfstep.config.training import TrainingConfig
 from halfstep.errors import UserError
@@ -12,6 +13,7 @@ from halfstep.errors import UserError
 SCHEMAS: dict[str, type[TrainingConfig]] = {
     "ctc": CtcConfig,
     "pretraining": PretrainingConfig,
+    "language": LanguageConfig,
 }
 _DRAFTS: dict[str, type[TrainingConfig]] = {"ctc": FineTuningDraft}
 _FLAGS = {"vocabulary.learn": "--new-vocabulary", "model.features.edges": "--feature-style"}

@@ -39,6 +39,8 @@ class OptimizerConfig(Section):
     name: Literal["novograd", "adam", "adamw", "sgd"] = "adamw"
     lr: NonNegativeFloat = 1e-3
     weight_decay: NonNegativeFloat = 0.0
+    decay_vectors: bool = True
+    """Whether biases and the weights of norms decay too."""
     betas: tuple[Beta, Beta] | None = None
     """(0.95, 0.98) for Novograd and (0.9, 0.999) for Adam and AdamW if absent."""
     eps: NonNegativeFloat = 1e-8
@@ -151,6 +153,10 @@ class TrainerConfig(Section):
     """Take batch-norm statistics over all devices. The run then depends on how many there are."""
     precision: PrecisionName = "auto"
     """A `prefer-` type is used only where it is fast; the others are obeyed exactly."""
+    loss_scale: PositiveFloat = 2.0**12
+    """Where fp16's begins. A step that overflows is made again at half of it, so any value settles."""
+    loss_scale_steps: PositiveInt = 1000
+    """It doubles after this many steps without an overflow."""
     clip_norm: PositiveFloat | None = None
     clip_value: PositiveFloat | None = None
     log_every: PositiveInt = 10

@@ -45,7 +45,7 @@ def text_files(path: Path) -> list[Path]:
     ]
     if not files:
         raise UserError(
-            f"{path} holds no prepared tokens and no text ({', '.join(_SUFFIXES)}). Name the files themselves."
+            f"{path} holds no prepared tokens and no text ({', '.join(_SUFFIXES)}). Name its files."
         )
     return files
 
@@ -109,7 +109,7 @@ def _text_in(line: str, key: str, place: str) -> str:
         record = json.loads(line.lstrip("\ufeff"), strict=False)
     except (ValueError, RecursionError) as error:
         raise UserError(
-            f'{place}: this is not JSON ({getattr(error, "msg", error)}). Each line must be one object, such '
+            f"{place}: this is not JSON ({getattr(error, 'msg', error)}). Each line must be one object, such "
             f'as {{"{key}": "..."}}; give plain text the suffix .txt.'
         ) from None
     if not isinstance(record, dict) or not isinstance(record.get(key, 0), str | None):

@@ -36,7 +36,9 @@ def open_indexed(prefix: Path) -> TokenStore:
     except (ValueError, IndexError, KeyError, struct.error):
         raise UserError(f"{index} is damaged, or is no index of Megatron's tokens. {_AGAIN}") from None
     if (size := data.stat().st_size) != total * dtype.itemsize:
-        raise UserError(f"{data} has {size:,} bytes, and its index tells of {total * dtype.itemsize:,}. {_AGAIN}")
+        raise UserError(
+            f"{data} has {size:,} bytes, and its index tells of {total * dtype.itemsize:,}. {_AGAIN}"
+        )
     if empty:
         note(f"{prefix}: skipped {counted(empty, 'empty document')}")
 

@@ -30,7 +30,9 @@ class Stretch:
         return self.stop - self.start
 
     def read(self, first: int, count: int) -> Integers:
-        return np.array(self.tokens[self.start + first : min(self.start + first + count, self.stop)], np.int64)
+        return np.array(
+            self.tokens[self.start + first : min(self.start + first + count, self.stop)], np.int64
+        )
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,9 @@ def split_store(store: TokenStore, shares: Sequence[float], weight: float | None
     total, count = len(store.tokens), store.documents
     sizes = [round(share / sum(shares) * count) for share in shares]
     sizes[0] += count - sum(sizes)
-    if count >= _FEWEST_DOCUMENTS and all(size > 0 for size, share in zip(sizes, shares, strict=True) if share):
+    if count >= _FEWEST_DOCUMENTS and all(
+        size > 0 for size, share in zip(sizes, shares, strict=True) if share
+    ):
         edges = [int(store.start_of(document)) for document in accumulate(sizes[:-1])]
     else:
         edges = [round(done / sum(shares) * total) for done in accumulate(shares[:-1])]

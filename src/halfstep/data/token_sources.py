@@ -41,13 +41,15 @@ class TokenSource:
             folder = cache / hashlib.sha256(key.encode()).hexdigest()[:16]
             write_store(self.files, folder, tokenizer, reading, self.name)
             return open_store(folder, self.name)
-        tokens, ends = map(np.concatenate, zip(*tokenized(self.files, tokenizer, reading, self.name), strict=True))
+        tokens, ends = map(
+            np.concatenate, zip(*tokenized(self.files, tokenizer, reading, self.name), strict=True)
+        )
         return TokenStore(self.name, tokens, len(ends), np.append(0, ends).item, tokenizer)
 
 
 def sources_named(names: Sequence[str]) -> list[TokenSource]:
     """A pattern such as `part_{0..9}` is one source if it names text, and one for each part if tokens."""
-    sources = []
+    sources: list[TokenSource] = []
     for name in names:
         first = Path((parts := expand(name))[0])
         sources += map(TokenSource, parts if is_store(first) or indexed_prefix(first) else [name])
@@ -78,6 +80,6 @@ def _checked(store: TokenStore, tokenizer: Tokenizer) -> TokenStore:
 def check_ids(ids: Ids, size: int, name: str) -> None:
     if len(ids) and not 0 <= ids.min() <= ids.max() < size:
         raise UserError(
-            f"{name} holds the token {ids[(ids < 0) | (ids >= size)][0]}, and the tokenizer has only {size:,}. "
-            "Name the tokenizer that made these tokens, with --tokenizer."
+            f"{name} holds the token {ids[(ids < 0) | (ids >= size)][0]}, and the tokenizer has only "
+            f"{size:,}. Name the tokenizer that made these tokens, with --tokenizer."
         )

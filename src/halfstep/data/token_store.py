@@ -35,7 +35,9 @@ class Mapped:
 
     @cached_property
     def _array(self) -> Ids:
-        return np.memmap(self.path, self.dtype, "r", self.offset, self.count) if self.count else np.zeros(0, int)
+        return (
+            np.memmap(self.path, self.dtype, "r", self.offset, self.count) if self.count else np.zeros(0, int)
+        )
 
     def __len__(self) -> int:
         return self.count
@@ -77,7 +79,9 @@ def open_store(folder: Path, name: str | None = None) -> TokenStore:
     for part in (tokens, starts):
         if not part.path.is_file() or part.path.stat().st_size != part.count * part.dtype.itemsize:
             raise UserError(f"{part.path} is missing or cut short. {_AGAIN}, or copy the whole folder.")
-    return TokenStore(name or str(folder), tokens, about["documents"], starts.__getitem__, stored_tokenizer(folder))
+    return TokenStore(
+        name or str(folder), tokens, about["documents"], starts.__getitem__, stored_tokenizer(folder)
+    )
 
 
 def write_store(
@@ -87,7 +91,9 @@ def write_store(
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".tokens.lock"):
         if not is_store(folder) and (taken := [file for file in FILES if (folder / file).exists()]):
-            raise UserError(f"{folder / taken[0]} exists, and is no part of a token store. Name another folder.")
+            raise UserError(
+                f"{folder / taken[0]} exists, and is no part of a token store. Name another folder."
+            )
         recipe = {"tokenizer_fingerprint": tokenizer.fingerprint, "reading": reading.model_dump()}
         if _is_current(folder, files, recipe):
             say(f"the tokens of {name} in {folder} are up to date")
@@ -147,7 +153,9 @@ def _is_current(folder: Path, files: Sequence[Path], recipe: dict[str, Any]) -> 
     with suppress(UserError, OSError):
         about = _about(folder)
         paths = [each["path"] for each in about["sources"]]
-        if paths == [str(file.resolve()) for file in files] and all(about.get(k) == recipe[k] for k in recipe):
+        if paths == [str(file.resolve()) for file in files] and all(
+            about.get(k) == recipe[k] for k in recipe
+        ):
             return open_store(folder).documents > 0
     return False
 
@@ -156,7 +164,12 @@ def _record(path: Path) -> dict[str, Any]:
     status = path.stat()
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return {"path": str(path.resolve()), "bytes": status.st_size, "time": status.st_mtime_ns, "sha256": digest}
+    return {
+        "path": str(path.resolve()),
+        "bytes": status.st_size,
+        "time": status.st_mtime_ns,
+        "sha256": digest,
+    }
 
 
 def _has_changed(record: dict[str, Any]) -> bool:
@@ -164,5 +177,7 @@ def _has_changed(record: dict[str, Any]) -> bool:
     with suppress(OSError):
         status = (path := Path(record["path"])).stat()
         is_touched = status.st_mtime_ns != record["time"]
-        return status.st_size != record["bytes"] or (is_touched and _record(path)["sha256"] != record["sha256"])
+        return status.st_size != record["bytes"] or (
+            is_touched and _record(path)["sha256"] != record["sha256"]
+        )
     return False

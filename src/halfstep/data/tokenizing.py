@@ -54,7 +54,9 @@ def tokenized(files: Sequence[Path], tokenizer: Tokenizer, reading: TextReading,
     if empty:
         note(f"{name}: skipped {counted(empty, 'empty document')}")
     if unknown:
-        warn(f"{name}: the tokenizer does not know {unknown:,} of the {total:,} tokens, which read as unknown.")
+        warn(
+            f"{name}: the tokenizer does not know {unknown:,} of the {total:,} tokens, which read as unknown."
+        )
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[tuple[Piece, bool]]]:

@@ -56,7 +56,10 @@ def _groups(config: OptimizerConfig, weights: list[Tensor]) -> list[dict[str, An
     if config.decay_vectors:
         return [{"params": weights}]
     matrices = {"params": [weight for weight in weights if weight.ndim > 1]}
-    vectors: dict[str, Any] = {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0}
+    vectors: dict[str, Any] = {
+        "params": [weight for weight in weights if weight.ndim <= 1],
+        "weight_decay": 0.0,
+    }
     return [group for group in (matrices, vectors) if group["params"]]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from halfstep.config.training import DeviceName, PrecisionName
+from halfstep.config.training import DeviceName, PrecisionName, TrainerConfig
 from halfstep.kernels import machine
 from halfstep.messages import note, warn
 
@@ -95,10 +95,11 @@ class LossScale:
     value: float = 1.0
     is_dynamic: bool = False
     good_steps: int = 0
+    growth_steps: int = 1000
 
     @classmethod
-    def for_precision(cls, precision: Precision) -> "LossScale":
-        return cls(2.0**12, is_dynamic=True) if precision.name == "fp16" else cls()
+    def for_precision(cls, precision: Precision, config: TrainerConfig) -> "LossScale":
+        return cls(config.loss_scale, True, 0, config.loss_scale_steps) if precision.name == "fp16" else cls()
 
     def candidates(self) -> Iterator[float]:
         """The scales to try for a step, until its gradients are finite."""
@@ -108,5 +109,5 @@ class LossScale:
 
     def after_good_step(self, value: float) -> None:
         self.value, self.good_steps = value, self.good_steps + 1 if value == self.value else 1
-        if self.is_dynamic and self.good_steps % 1000 == 0:
+        if self.is_dynamic and self.good_steps % self.growth_steps == 0:
             self.value *= 2

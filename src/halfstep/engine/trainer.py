@@ -64,7 +64,7 @@ class Trainer(Generic[Batch]):
         }
         self.norms = [module for module in self.model.modules() if isinstance(module, BatchNorm)]
         self.optimizer = build_optimizer(config.optimizer, self.weights.values())
-        self.loss_scale = LossScale.for_precision(precision)
+        self.loss_scale = LossScale.for_precision(precision, config.trainer)
         filler = common_batch(task.train, world) if world.size > 1 else None
         pooled = self.norms if filler and self.config.sync_batchnorm else []
         self.layout = DataParallel(self.model, world, 1 + len(task.term_names), pooled, filler)

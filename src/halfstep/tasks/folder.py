@@ -73,7 +73,11 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
 
 def fill(model: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:
     """Load weights that must match the model one to one."""
-    expected = model.state_dict()
+    check_shapes(model.state_dict(), weights, source)
+    model.load_state_dict(weights)
+
+
+def check_shapes(expected: Mapping[str, Tensor], weights: Mapping[str, Tensor], source: Path) -> None:
     faults = [f"{name} is missing" for name in expected if name not in weights]
     for name, tensor in weights.items():
         if name not in expected:
@@ -84,4 +88,3 @@ def fill(model: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:
         raise UserError(
             f"{source}: the weights do not fit the config beside them. Save the model again.{listed(faults)}"
         )
-    model.load_state_dict(weights)

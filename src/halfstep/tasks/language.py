@@ -15,7 +15,15 @@ from halfstep.data.text_tokenizers import Tokenizer, read_tokenizer
 from halfstep.errors import UserError
 from halfstep.models.gpt import EMBEDDING, HEAD, Gpt, forward_flops
 from halfstep.models.gpt_weights import Source, without_values
-from halfstep.tasks.folder import CONFIG, WEIGHTS, check_shapes, read_description, read_weights, write_description, write_tensors
+from halfstep.tasks.folder import (
+    CONFIG,
+    WEIGHTS,
+    check_shapes,
+    read_description,
+    read_weights,
+    write_description,
+    write_tensors,
+)
 from halfstep.tasks.language_batches import TokenBatch
 from halfstep.tasks.task import Feed, Loss, Metrics, Score
 
@@ -35,10 +43,14 @@ def read_gpt(folder: Path) -> TrainedGpt:
         config = GptConfig.model_validate(description.get("model"))
     except ValidationError as error:
         key = ".".join(map(str, ["model", *error.errors()[0]["loc"]]))
-        raise UserError(f"{folder / CONFIG}: {key} is not valid. Restore the file, or upgrade halfstep.") from None
+        raise UserError(
+            f"{folder / CONFIG}: {key} is not valid. Restore the file, or upgrade halfstep."
+        ) from None
     tokenizer, weights = read_tokenizer(description.get("tokenizer", {}), folder), read_weights(folder)
     check_shapes(dict(without_values(config, tokenizer.size).named_parameters()), weights, folder)
-    return TrainedGpt(config, tokenizer, lambda name: weights[EMBEDDING if name == HEAD and config.tie_embeddings else name])
+    return TrainedGpt(
+        config, tokenizer, lambda name: weights[EMBEDDING if name == HEAD and config.tie_embeddings else name]
+    )
 
 
 def scores_from(total: float, tokens: float) -> Metrics:

@@ -43,7 +43,9 @@ class TokenBatch(MicroBatch):
     spans: Integers
     """The lengths of the runs of tokens that see each other."""
 
-    def inputs(self, config: GptConfig, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Context, Tensor]:
+    def inputs(
+        self, config: GptConfig, device: torch.device, dtype: torch.dtype
+    ) -> tuple[Tensor, Context, Tensor]:
         """The arguments of the model."""
         tokens, positions, targets = (
             each.to(device, non_blocking=True) for each in (self.tokens, self.positions, self.targets)
@@ -97,7 +99,10 @@ def scoring_feed(
 ) -> Feed[TokenBatch] | None:
     """None if there is nothing to predict. An end token that closes a source is no part of its text."""
     closed = [len(each) > 0 and each.read(len(each) - 1, 1)[0] == tokenizer.end for each in stretches]
-    trimmed = [dataclasses.replace(each, stop=each.stop - int(cut)) for each, cut in zip(stretches, closed, strict=True)]
+    trimmed = [
+        dataclasses.replace(each, stop=each.stop - int(cut))
+        for each, cut in zip(stretches, closed, strict=True)
+    ]
     samples = ScoringSamples([each for each in trimmed if len(each) > 1], length, limit)
     load = partial(load_batch, samples, data, tokenizer.end, tokenizer.size)
     return Feed(BatchPlan(len(samples), batch_size), load, fingerprint(trimmed)) if len(samples) else None
@@ -122,7 +127,9 @@ def open_feeds(
     count, limit = -(-config.global_batch // size), data.train.limit_batches
     if isinstance(limit, int) and not data.train.global_batch:
         limit = -(-limit // config.trainer.accumulate)
-    plan = CountingPlan(len(samples), size, count, limit=limit, seed=config.seed, per_step=config.global_batch)
+    plan = CountingPlan(
+        len(samples), size, count, limit=limit, seed=config.seed, per_step=config.global_batch
+    )
     load = partial(load_batch, samples, data, tokenizer.end, tokenizer.size)
     val, test = (_held_out(config, name, parts[name], tokenizer) for name in _PURPOSES)
     if not val and data.val.limit_batches != 0:
@@ -130,7 +137,9 @@ def open_feeds(
     return Feed(plan, load, fingerprint(parts["train"])), val, test
 
 
-def _stretches(data: LanguageData, sources: Mapping[str, Weighted], tokenizer: Tokenizer) -> dict[str, list[Stretch]]:
+def _stretches(
+    data: LanguageData, sources: Mapping[str, Weighted], tokenizer: Tokenizer
+) -> dict[str, list[Stretch]]:
     """The share of a split that has sources of its own goes to training."""
     held = [0 if sources[name] else share for name, share in zip(_PURPOSES, data.split[1:], strict=True)]
     shares = {"train": sum(data.split) - sum(held), **dict(zip(_PURPOSES, held, strict=True))}
@@ -144,7 +153,9 @@ def _stretches(data: LanguageData, sources: Mapping[str, Weighted], tokenizer: T
     return parts
 
 
-def _held_out(config: LanguageConfig, name: str, stretches: list[Stretch], tokenizer: Tokenizer) -> Feed[TokenBatch] | None:
+def _held_out(
+    config: LanguageConfig, name: str, stretches: list[Stretch], tokenizer: Tokenizer
+) -> Feed[TokenBatch] | None:
     data, split = config.data, getattr(config.data, name)
     if not stretches or (limit := split.limit_batches) == 0:
         return None
