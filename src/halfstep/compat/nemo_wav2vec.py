@@ -6,9 +6,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from halfstep.compat.nemo_translation import Block
 from halfstep.config.document import Document, join
+from halfstep.config.section import DropoutRate
 
 _ENCODER = "model.encoder"
-_CONVOLUTIONS = [(512, 10, 5), (512, 8, 4), (512, 4, 2), (512, 4, 2), (512, 4, 2), (512, 1, 1)]
 _DISTRIBUTIONS = {"static": "fixed", "uniform": "uniform", "normal": "normal", "poisson": "poisson"}
 _CODEBOOK_KEYS = "latent_vars latent_groups latent_dim latent_temp"
 
@@ -59,33 +59,43 @@ def _translate_extractor(block: Block) -> None:
     norm = block.choose("extractor_mode", {"default": "group", "layer_norm": "layer"}, "default")
     block.put(f"{section}.norm", norm, "extractor_mode")
     block.copy(section, {"conv_bias": "bias"})
-    rows = block.get("conv_feature_layers", list[tuple[PositiveInt, PositiveInt, PositiveInt]], _CONVOLUTIONS)
-    layers = [{"channels": channels, "kernel": kernel, "stride": stride} for channels, kernel, stride in rows]
+    rows = block.get("conv_feature_layers", list[list[PositiveInt]])
+    if any(len(row) != 3 for row in rows or []):
+        block.refuse("conv_feature_layers", "each must be [channels, kernel, stride], such as [512, 10, 5].")
+    layers = rows and [dict(zip(("channels", "kernel", "stride"), row, strict=False)) for row in rows]
     block.put(f"{section}.layers", layers, "conv_feature_layers")
 
 
 def _translate_transformer(block: Block) -> int:
     """Returns its width."""
-    block.copy(_ENCODER, {"dropout": "position_dropout"})
     block.child("conv").copy(_ENCODER, {"conv_pos": "position_kernel", "conv_pos_groups": "position_groups"})
     layers = block.child("encoder")
     block.translation.spellings[_ENCODER] = block.key
     width = layers.get("embedding_dim", PositiveInt, 768)
     layers.put(f"{_ENCODER}.width", width, "embedding_dim")
-    sizes = {
+    settings = {
         "encoder_layers": "layers",
         "ffn_embedding_dim": "feed_forward",
         "layer_norm_first": "norm_first",
+        "activation_fn": "activation",
     }
-    layers.copy(_ENCODER, sizes)
-    rate = block.peek("dropout")
-    for theirs, ours, default in (
-        ("num_attention_heads", "heads", 8),
-        ("encoder_layerdrop", "layer_drop", 0.05),
-        ("activation_fn", "activation", "relu"),
-        *(("dropout", ours, rate) for ours in ("dropout", "attention_dropout", "activation_dropout")),
+    layers.copy(_ENCODER, settings)
+    for theirs, ours, kind, default in (
+        ("num_attention_heads", "heads", PositiveInt, 8),
+        ("encoder_layerdrop", "layer_drop", DropoutRate, 0.05),
     ):
-        layers.put(f"{_ENCODER}.{ours}", layers.take(theirs, 0.1 if default is None else default), theirs)
+        layers.put(f"{_ENCODER}.{ours}", layers.get(theirs, kind, default), theirs)
+    # NeMo reads only the outer dropout, and uses it everywhere.
+    outer = block.get("dropout", DropoutRate, 0.1)
+    block.put(f"{_ENCODER}.position_dropout", outer, "dropout")
+    inner = layers.get("dropout", DropoutRate, outer)
+    for ours in ("dropout", "attention_dropout", "activation_dropout"):
+        layers.put(f"{_ENCODER}.{ours}", inner, "dropout")
+    if inner != outer:
+        block.translation.notes.append(
+            f"the Transformer's layers use {layers.spelling('dropout')} ({inner:g}), and only their input "
+            f"{block.spelling('dropout')} ({outer:g}). NeMo uses the second for both."
+        )
     return width
 
 
@@ -118,8 +128,10 @@ def _translate_quantizers(model: Block, width: int, final_width: int) -> None:
         loss.ignore("prob_ppl_weight", "nothing is quantized")
         return
     loss.copy("objective", {"prob_ppl_weight": "diversity_weight"})
-    schedule = block.get("latent_temp", tuple[Any, Any, Any], ())
-    for name, value in zip(("start", "end", "decay"), schedule, strict=False):
+    schedule = block.get("latent_temp", list[Any])
+    if schedule is not None and len(schedule) != 3:
+        block.refuse("latent_temp", "it must be [start, end, decay], such as [2, 0.5, 0.999995].")
+    for name, value in zip(("start", "end", "decay"), schedule or (), strict=False):
         block.put(f"objective.gumbel.{name}", value, "latent_temp")
 
 

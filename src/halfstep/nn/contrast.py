@@ -18,7 +18,7 @@ FEWEST_TIME_SPANS = 2
 _BLOCK_FRAMES = 2048
 """Clips are compared in blocks of about this many candidates, so that memory is linear in the batch."""
 _POOL_FACTOR = 8
-"""A micro-batch's frames draw their codebook negatives from a pool this many times their number."""
+"""A micro-batch shares a pool of codebook negatives, this many times as large as one frame needs."""
 
 
 @dataclass(frozen=True)
