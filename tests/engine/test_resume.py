@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_same_weights, metric_rows
 
 import halfstep
-from halfstep.engine import saver
+from halfstep.engine import trainer
 from halfstep.engine.run_folder import RunFolder
 from halfstep.engine.trainer import Trainer
 from halfstep.errors import Stopped
@@ -81,7 +81,7 @@ def test_a_full_disk_loses_nothing_earlier(train, interrupted, monkeypatch):
 
     interrupted(5, crash, EVERY_3)
     with monkeypatch.context() as patch, pytest.raises(halfstep.TrainingError, match="No space left"):
-        patch.setattr(saver, "write_tensors", fail)
+        patch.setattr(trainer, "write_tensors", fail)
         train(EVERY_3)
     assert_same_weights(train(EVERY_3).model, train(EVERY_3, out="unbroken").model)
 

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from halfstep.data.sources import Source, Sources, as_list
-from halfstep.engine.averaging import mean_weights
+from halfstep.engine.averaging import MeanWeights
 from halfstep.engine.checkpoints import OPTIMIZER, PROGRESS, writing_folder
 from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import UserError
 from halfstep.messages import listed, say
-from halfstep.tasks.folder import WEIGHTS, is_model_folder, read_weights, write_tensors
+from halfstep.tasks.folder import WEIGHTS, is_model_folder
+from halfstep.tasks.tensor_files import is_part_of, write_tensors
 
 
 def average(models: Sources, dest: Source) -> Path:
@@ -33,7 +34,7 @@ def average(models: Sources, dest: Source) -> Path:
     with writing_folder(target) as draft:
         for name in description:
             shutil.copy(folders[0] / name, draft)
-        write_tensors(draft / WEIGHTS, mean_weights(map(read_weights, folders)))
+        write_tensors(draft / WEIGHTS, MeanWeights(folders))
     return target
 
 
@@ -54,4 +55,8 @@ def _folders_in(path: Path) -> Sequence[Path]:
 
 def _description(folder: Path) -> dict[str, bytes]:
     files = (path for path in folder.iterdir() if path.is_file())
-    return {path.name: path.read_bytes() for path in files if path.name not in (WEIGHTS, OPTIMIZER, PROGRESS)}
+    return {
+        path.name: path.read_bytes()
+        for path in files
+        if not (path.name == PROGRESS or is_part_of(path, WEIGHTS) or is_part_of(path, OPTIMIZER))
+    }

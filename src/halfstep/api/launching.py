@@ -53,4 +53,8 @@ def _processes_for(request: Request) -> int:
         ).config.trainer
     if trainer.device == "cpu":
         return asked or 1
-    return min(asked or (gpus if trainer.devices == -1 else trainer.devices), gpus)
+    replica = trainer.tensor_parallel * trainer.pipeline_parallel
+    if asked and asked <= gpus:
+        return asked
+    count = min(asked or (gpus if trainer.devices == -1 else trainer.devices * replica), gpus)
+    return count - count % replica or count

@@ -23,9 +23,7 @@ from halfstep.engine.checkpoints import Checkpoints, Progress
 from halfstep.engine.checkup import Checkup
 from halfstep.engine.parallel.world import World
 from halfstep.engine.precision import choose_precision
-from halfstep.engine.saver import write_state
 from halfstep.engine.steps import Step, Steps
-from halfstep.engine.trainer import Trainer
 from halfstep.errors import UserError
 from halfstep.messages import say
 from halfstep.observe.gauges import Gauges
@@ -72,7 +70,7 @@ def _profile(
             say(f"profiling in {precision.name}")
             # DDP leaves its hooks in a model, so each precision gets a copy.
             prepared.task.model = copy.deepcopy(model)
-            trainer = Trainer(prepared.task, prepared.outline.config, world, precision)
+            trainer = prepared.trainer(world, precision)
             with closing(Steps(trainer, range(sys.maxsize), prepared.workers, prepared.batch)) as steps:
                 runs.append(
                     _profile_steps(steps, prepared, count, nsight, folder / f"profile-{precision.name}")
@@ -152,15 +150,17 @@ def _time_pauses(
     """What a validation, a checkpoint and a row of metrics would take, on the disk that holds `folder`."""
     trainer, seconds = steps.trainer, {}
     if val := steps.task.val:
-        batches, most = len(val.plan.epoch()), _VALIDATION_BATCHES * steps.world.size
+        batches, most = len(val.plan.epoch()), _VALIDATION_BATCHES * steps.world.grid.replicas
         started = time.perf_counter()
         trainer.evaluate(val, steps.workers, most)
         seconds["validation"] = (time.perf_counter() - started) * max(batches / most, 1)
+    write = partial(trainer.write, with_optimizer=True)
     if not steps.world.is_first:
+        write(None)
         return {}
     with tempfile.TemporaryDirectory(prefix=".trial-", dir=folder) as trial:
         started = time.perf_counter()
-        Checkpoints(Path(trial)).save(Progress(), partial(write_state, trainer))
+        Checkpoints(Path(trial)).save(Progress(), write)
         seconds["checkpoints"] = time.perf_counter() - started
         with closing(MetricLog(Path(trial), 0, prepared.outline.config.output.tensorboard)) as log:
             started = time.perf_counter()

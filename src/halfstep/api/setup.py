@@ -1,11 +1,10 @@
 """All that comes before a run's first step. Of several processes, only the first does it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -20,15 +19,20 @@ from halfstep.data.prefetch import loader_threads
 from halfstep.engine.checkpoints import OPTIMIZER
 from halfstep.engine.outline import Outline, monitored
 from halfstep.engine.parallel.cores import cores_for_each, default_threads, using_threads
+from halfstep.engine.parallel.grid import Grid, check_sizes, fit_grid, split_keys
+from halfstep.engine.parallel.split_model import Values
 from halfstep.engine.parallel.world import World
 from halfstep.engine.precision import Precision, choose_device, choose_precision, device_name
 from halfstep.engine.resume import compare_settings, resolve_devices
 from halfstep.engine.run_folder import RunFolder
+from halfstep.engine.split_trainer import SplitTrainer
+from halfstep.engine.trainer import Trainer
 from halfstep.errors import UserError
 from halfstep.kernels import machine, native
 from halfstep.messages import counted, note, say, warn
 from halfstep.observe.advice import BatchSetting
 from halfstep.tasks.task import Task
+from halfstep.tasks.tensor_files import StoredTensors, read_tensors
 
 
 class TaskSetup(Protocol):
@@ -58,6 +62,13 @@ class TaskSetup(Protocol):
         """The step and the optimizer's tensors in the origin's foreign checkpoint."""
 
     def fill_weights(self, task: Any, dtype: torch.dtype) -> None: ...
+
+
+class SplitSetup(Protocol):
+    """What a task's setup adds if its model can be split. `open_task` leaves that on the meta device."""
+
+    def values(self, task: Any) -> Values:
+        """In place of `fill_weights`."""
 
 
 _TASKS: dict[str, Callable[[LoadedConfig, Origin, RunFlags], TaskSetup]] = {
@@ -91,7 +102,14 @@ class Prepared:
     device_type: str
     workers: int
     batch: BatchSetting
-    optimizer: dict[str, Tensor]
+    optimizer: Mapping[str, Tensor]
+    grid: Grid
+    values: Values | None
+    """Of a model that is to be split, and so holds none yet."""
+
+    def trainer(self, world: World, precision: Precision) -> Trainer[Any]:
+        arguments = (self.task, self.outline.config, world, precision)
+        return SplitTrainer(*arguments, self.values) if self.values else Trainer(*arguments)
 
     @contextmanager
     def placed(self, world: World) -> Iterator[World]:
@@ -108,7 +126,7 @@ class Prepared:
             means = f", {counted(torch.get_num_threads(), 'thread')}, {native.in_use()} kernels"
             each = f"{world.size} processes, each on " * (world.size > 1)
             say(f"device: {each}{device_name(world.device)}{means * (self.device_type == 'cpu')}")
-            yield world
+            yield world.arranged(self.grid)
 
 
 def count_parameters(model: nn.Module) -> int:
@@ -133,7 +151,7 @@ class Setup:
         self.origin = find_origin(loaded.config, named) if resumes else fresh
         self.device, progress = choose_device(loaded.config.trainer.device), self.origin.progress
         self.own = _TASKS[loaded.config.task](loaded, self.origin, flags)
-        self.config = self.own.config = resolve_devices(self.own.config, progress, self._devices_found())
+        self.config = self.own.config = resolve_devices(self.own.config, progress, self._replicas_found())
         if self.origin.checkpoint:
             compare_settings(self.config, progress, self.origin.checkpoint.parent.parent)
         monitored(self.config, self.own.metric_names)
@@ -141,19 +159,28 @@ class Setup:
         found.precision, (found.global_batch, how) = self.precision.name, self.own.global_batch()
         say(f"precision: {self.precision.name} ({self.precision.reason})")
         say(f"global batch: {how}")
+        if split_keys(self.config):
+            check_sizes(self.config, self.own.model_without_data())
+        self.grid = fit_grid(self.config, world.size)
         self._report_layout(flags.get("devices"))
 
-    def _devices_found(self) -> int:
+    def _replicas_found(self) -> int:
         if self.device.type == "cpu":
             return 1
         is_launched = self.world.place is not None and self.world.place.launcher != "halfstep"
-        return self.world.size if is_launched else torch.cuda.device_count()
+        found, trainer = (
+            self.world.size if is_launched else torch.cuda.device_count(),
+            self.own.config.trainer,
+        )
+        return max(found // (trainer.tensor_parallel * trainer.pipeline_parallel), 1)
 
     def _report_layout(self, asked: int | None) -> None:
         used, written = self.world.size, self.config.trainer.devices
-        if used < written:
+        if self.grid.is_split:
+            say(f"layout: {self.grid}")
+        if (replicas := self.grid.replicas) < written:
             note(
-                f"the config's {written} devices are {used} here, taking the micro-batches in turn. The "
+                f"the config's {written} devices are {replicas} here, taking the micro-batches in turn. The "
                 "global batch and the result are the same."
             )
         if asked and asked != used and self.world.place and self.world.place.launcher != "halfstep":
@@ -175,19 +202,27 @@ class Setup:
                 f"{counted(origin.progress.step, 'step')}, more than the {outline.total_steps:,} asked for. "
                 "Raise --max-steps, or start another run."
             )
-        if (most := task.train.plan.micro_batches_per_step) < self.world.size:
+        most, grid = task.train.plan.micro_batches_per_step, self.grid
+        more_parts = "For the same global batch in more parts, lower --batch-size and raise --accumulate."
+        if most < grid.replicas:
+            idle = grid.size - most * grid.size // grid.replicas
             warn(
-                f"a step has {counted(most, 'micro-batch')}, so {self.world.size - most} of the "
-                f"{self.world.size} devices have no work. For the same global batch in more parts, lower "
-                "--batch-size and raise --accumulate."
+                f"a step has {counted(most, 'micro-batch')}, so {idle} of the {grid.size} devices have no "
+                f"work. {more_parts}"
             )
+        elif (waiting := grid.waiting_share(most)) > 0.25:
+            note(f"the pipeline's stages wait for one another for {waiting:.0%} of a step. {more_parts}")
         return task, outline
 
     def prepare(self, task: Task[Any], outline: Outline) -> Prepared:
-        self.own.fill_weights(task, self.precision.weight_dtype)
-        checkpoint, device_type = self.origin.checkpoint, self.device.type
-        optimizer = safetensors.torch.load_file(checkpoint / OPTIMIZER) if checkpoint else self._optimizer
-        workers = loader_threads(device_type, self.own.workers)
+        checkpoint, device_type, values = self.origin.checkpoint, self.device.type, None
+        if self.grid.is_split:
+            values = cast(SplitSetup, self.own).values(task)
+        else:
+            self.own.fill_weights(task, self.precision.weight_dtype)
+        read = StoredTensors if values else read_tensors
+        optimizer = read(checkpoint / OPTIMIZER) if checkpoint else self._optimizer
+        workers, batch = loader_threads(device_type, self.own.workers), self.own.batch_setting()
         return Prepared(
-            task, outline, self.precision, device_type, workers, self.own.batch_setting(), optimizer
+            task, outline, self.precision, device_type, workers, batch, optimizer, self.grid, values
         )

@@ -22,7 +22,6 @@ from halfstep.engine.precision import device_name
 from halfstep.engine.resume import carry_on
 from halfstep.engine.run_folder import RunFolder, explaining_full_disk
 from halfstep.engine.steps import Steps
-from halfstep.engine.trainer import Trainer
 from halfstep.errors import UserError
 from halfstep.messages import counted, note, say
 from halfstep.observe.journal import Journal
@@ -91,9 +90,9 @@ def _set_up(
 def _run_loop(prepared: Prepared, folder: RunFolder, progress: Progress, world: World, began: float) -> bool:
     task, outline, config = prepared.task, prepared.outline, prepared.outline.config
     with prepared.placed(world) as world:
-        trainer = Trainer(task, config, world, prepared.precision)
+        parameters, trainer = count_parameters(task.model), prepared.trainer(world, prepared.precision)
         trainer.restore(prepared.optimizer, progress.loss_scale)
-        prepared.optimizer.clear()
+        prepared.optimizer, prepared.values = {}, None
         record = RunRecord(
             name=config.name,
             task=config.task,
@@ -101,7 +100,7 @@ def _run_loop(prepared: Prepared, folder: RunFolder, progress: Progress, world: 
             devices=world.size,
             threads=torch.get_num_threads() if world.device.type == "cpu" else None,
             precision=prepared.precision.name,
-            parameters=count_parameters(task.model),
+            parameters=parameters,
             global_batch=task.train.plan.global_batch,
             step=progress.step,
             total_steps=outline.total_steps,

@@ -40,7 +40,10 @@ class Checkup(Generic[Batch]):
         cores = cores_for_each(self.world)
         if not self.world.is_first:
             return []
-        found = [advice.starved(cost, self.steps.workers), advice.slow_process(costs, hosts)]
+        found = [advice.starved(cost, self.steps.workers)]
+        if self.world.grid.is_split:  # no process can rehearse alone, or be done without
+            return list(filter(None, found))
+        found.append(advice.slow_process(costs, hosts))
         if micro := next((micro for micro in micro_batches if micro.count), None):
             busy_mfu = (mfu or 0) * cost.seconds / advice.compute_seconds(cost) if is_thorough else 1
             found.append(self._other_precision(cost, micro))

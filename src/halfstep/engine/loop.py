@@ -44,8 +44,8 @@ class Loop(Generic[Batch]):
         self._deadline = began + (config.max_time or math.inf)
         display = RunDisplay(progress.step, self.total, self.task.size_unit, config.progress_bar)
         with closing(display) as self._display, stop_requests(self.world.size > 1) as stop:
-            if progress.step and not self.folder.checkpoints.path(progress.step).exists():
-                self._saver.save()  # the run came from elsewhere
+            if progress.step:
+                self._saver.save_if_absent()  # as when the run came from elsewhere
             while not (self._is_finished or self._is_out_of_time):
                 self._step()
                 self._validate_and_save(stop)

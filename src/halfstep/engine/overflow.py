@@ -1,16 +1,18 @@
 """Finding where a step stops being finite."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from torch import Tensor, nn
 
 
-def first_overflow(model: nn.Module, forward: Callable[[], Tensor]) -> str | None:
-    """Runs a forward and a backward pass, and describes the first place with NaN or infinity.
+def first_overflow(
+    model: nn.Module, passes: Callable[[], Tensor], weights: Mapping[str, Tensor]
+) -> str | None:
+    """Runs `passes`, forward and backward, and describes the first place with NaN or infinity.
 
-    The loss is the first number that `forward` gives.
+    The loss is the first number that `passes` gives.
     """
     found: list[str] = []
 
@@ -27,14 +29,14 @@ def first_overflow(model: nn.Module, forward: Callable[[], Tensor]) -> str | Non
         for name, module in model.named_modules()
         if name
     ]
-    for name, weight in model.named_parameters():
+    for name, weight in weights.items():
         check(f"the weight {name}", weight)
+    for name, weight in model.named_parameters():
         if weight.requires_grad:
             hooks.append(weight.register_hook(partial(check, f"the gradient of {name}")))
     try:
-        loss = forward()[0]
-        check("the loss", loss)
-        loss.backward()
+        if not passes()[0].isfinite() and (not found or found[0].startswith("the gradient")):
+            found.insert(0, "the loss")
     finally:
         for hook in hooks:
             hook.remove()

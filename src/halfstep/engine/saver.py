@@ -4,25 +4,17 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from torch import Tensor
-
-from halfstep.engine.averaging import mean_weights
-from halfstep.engine.checkpoints import OPTIMIZER, Progress
+from halfstep.engine.averaging import MeanWeights
+from halfstep.engine.checkpoints import Progress
 from halfstep.engine.outline import Outline
 from halfstep.engine.run_folder import RunFolder
 from halfstep.engine.trainer import Trainer
 from halfstep.errors import TrainingError
 from halfstep.messages import note, say
 from halfstep.observe.display import describe
-from halfstep.tasks.folder import read_weights, write_tensors
-
-
-def write_state(trainer: Trainer[Any], folder: Path) -> None:
-    trainer.task.save(folder)
-    write_tensors(folder / OPTIMIZER, trainer.optimizer_tensors())
 
 
 class Saver:
@@ -41,32 +33,42 @@ class Saver:
 
     def save(self) -> None:
         progress, scale = self.progress, self.trainer.loss_scale
-        if self.trainer.world.is_first:
-            if not self.trainer.has_finite_state():
-                raise TrainingError(
-                    f"the weights overflowed in an update up to step {progress.step:,}, so they are not "
-                    f"saved. Lower {self.config.spelling('optimizer.lr')}."
-                )
+        world, write = self.trainer.world, partial(self.trainer.write, with_optimizer=True)
+        is_finite = self.trainer.has_finite_state() if world.is_first or world.grid.is_split else True
+        if not is_finite:
+            raise TrainingError(
+                f"the weights overflowed in an update up to step {progress.step:,}, so they are not "
+                f"saved. Lower {self.config.spelling('optimizer.lr')}."
+            )
+        if world.is_first:
             progress.loss_scale = (scale.value, scale.good_steps) if scale.is_dynamic else None
             progress.best_steps = self._best_steps()
             with self._explaining_faults(f"the checkpoint of step {progress.step:,}"):
-                self.checkpoints.save(progress, lambda folder: write_state(self.trainer, folder))
+                self.checkpoints.save(progress, write)
             self.checkpoints.tidy(progress.step, progress.best_steps)
+        else:
+            write(None)
         self._saved_at = time.monotonic()
+
+    def save_if_absent(self) -> None:
+        if not self.trainer.world.from_first(self.checkpoints.path(self.progress.step).exists):
+            self.save()
 
     def load_chosen_weights(self) -> bool:
         """Those of the run's model. Returns whether they are other than the last step's."""
-        if weights := self.trainer.world.from_first(self._chosen_weights):
-            self.trainer.model.load_state_dict(weights)
-        return bool(weights)
+        if steps := self.trainer.world.from_first(self._chosen_steps):
+            self.trainer.load_weights(MeanWeights([*map(self.checkpoints.path, steps)]))
+        return bool(steps)
 
     def publish_model(self) -> None:
+        write = partial(self.trainer.write, with_optimizer=False)
         if self.trainer.world.is_first:
-            self.checkpoints.tidy(
-                self.progress.step, self._best_steps()
-            )  # a kill may have cut the last short
+            # A kill may have cut the last tidying short.
+            self.checkpoints.tidy(self.progress.step, self._best_steps())
             with self._explaining_faults("the model"):
-                self.folder.publish_model(self.trainer.task.save, self.progress.step)
+                self.folder.publish_model(write, self.progress.step)
+        else:
+            write(None)
 
     @contextmanager
     def _explaining_faults(self, what: str) -> Iterator[None]:
@@ -78,21 +80,21 @@ class Saver:
                 f"then run the same command with --out {self.folder.path}"
             ) from error
 
-    def _chosen_weights(self) -> dict[str, Tensor] | None:
+    def _chosen_steps(self) -> list[int]:
         last, wanted, ranked = self.progress.step, self.config.output.model, self._best_steps()
         if wanted == "last":
             if ranked and ranked[0] != last:
                 score = describe({f"val_{self.monitor}": self.progress.validations[ranked[0]][self.monitor]})
                 best = f"Step {ranked[0]:,} had {score}: {self.checkpoints.path(ranked[0])}"
                 note(f"the model is that of the last step. {best}")
-            return None
+            return []
         whole = (step for step in ranked if self.checkpoints.progress(step))
         steps = sorted(whole) if wanted == "average" else [next(whole, last)]
         if steps in ([], [last]):
-            return None
+            return []
         listing = ", ".join(map(str, steps))
         say(f"the model is {'the mean of steps' if len(steps) > 1 else 'that of step'} {listing}")
-        return mean_weights(read_weights(self.checkpoints.path(step)) for step in steps)
+        return steps
 
     def _best_steps(self) -> list[int]:
         """The best validated steps that have or are getting a checkpoint. Of equals, the later wins."""

@@ -33,7 +33,7 @@ class Steps(Generic[Batch]):
         draws = (
             replace(draw, step=number) for number in numbers for draw in self.world.share(plan.step(number))
         )
-        ahead = -(-plan.micro_batches_per_step // self.world.size) + workers
+        ahead = -(-plan.micro_batches_per_step // self.world.grid.replicas) + workers
         self._loaded = prefetched(self.task.train.load, draws, workers, ahead)
         self._clock = PhaseClock(self.world.device)
         self._remedy = f"Use smaller ones with {batch.times(0.5)}, and more of them with --accumulate."
@@ -51,18 +51,18 @@ class Steps(Generic[Batch]):
             own_faults = [fault for micro in micro_batches for fault in micro.faults]
             own_size = sum(micro.size for micro in micro_batches)
             own_flops = sum(task.flops(micro) for micro in micro_batches if micro.count)
-            waits, sizes, flops, faults = self.world.gather_numbers(
-                waited, own_size, own_flops, len(own_faults)
-            )
+            waits, *of_all = self.world.gather_numbers(waited, own_size, own_flops, len(own_faults))
+        size, flops, faults = (sum(self.world.of_replicas(numbers)) for numbers in of_all)
         phases = self._clock.take() if waits_for_device or self.world.device.type == "cpu" else {}
-        cost = Cost(1, time.perf_counter() - started, max(waits), sum(sizes), sum(flops), own_flops, phases)
-        shares = self.world.gather(own_faults) if any(faults) else []
+        seconds = time.perf_counter() - started
+        cost = Cost(1, seconds, max(waits), size, flops, own_flops * self.trainer.flops_share, phases)
+        shares = self.world.of_replicas(self.world.gather(own_faults)) if faults else []
         return Step(result, cost, micro_batches, [fault for share in shares for fault in share])
 
     def try_largest(self, numbers: range, seen_size: float) -> None:
         """Of these steps. It comes after a step, when the optimizer's state takes its memory too."""
         feed = self.task.train
-        if feed.sizes is None:
+        if feed.sizes is None or self.world.grid.is_split:
             return
         if (
             micro := feed.load(feed.plan.largest(feed.sizes, numbers))

@@ -4,25 +4,31 @@ import heapq
 import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic
+from pathlib import Path
+from typing import Generic, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from halfstep.config.training import TrainingConfig
 from halfstep.data.prefetch import prefetched
+from halfstep.engine.checkpoints import OPTIMIZER
 from halfstep.engine.optimizers import build_optimizer
 from halfstep.engine.overflow import first_overflow
 from halfstep.engine.parallel.data_parallel import DataParallel, Objective
 from halfstep.engine.parallel.same_data import common_batch
+from halfstep.engine.parallel.stages import Stage
 from halfstep.engine.parallel.world import World
 from halfstep.engine.precision import LossScale, Precision, fast_fp32, wait_for
+from halfstep.models.splitting import splitting_of
 from halfstep.nn.norms import BatchNorm, take_statistics, update_running_statistics
 from halfstep.phases import phase
+from halfstep.tasks.folder import distinct_state
 from halfstep.tasks.task import Batch, Example, Feed, Metrics, Score, Task
+from halfstep.tasks.tensor_files import write_tensors
 
 WORST_EXAMPLES = 10
 
@@ -53,27 +59,44 @@ class Evaluation:
     faults: list[str]
 
 
+class Layout(Protocol[Batch]):
+    def forward_backward(
+        self, micro_batches: Sequence[Batch], turns: int, loss_of: Callable[[Batch], Tensor], scale: float
+    ) -> Tensor: ...
+
+
 class Trainer(Generic[Batch]):
     """Each process has one. They are handed their own micro-batches, and all return the same results."""
 
+    flops_share = 1.0
+    """Of the work on its micro-batches, this process's."""
+
     def __init__(self, task: Task[Batch], config: TrainingConfig, world: World, precision: Precision) -> None:
         self.task, self.config, self.world, self.precision = task, config.trainer, world, precision
-        self.model: nn.Module = task.model.to(world.device, precision.weight_dtype)
-        self.weights = {
-            name: weight for name, weight in self.model.named_parameters() if weight.requires_grad
-        }
+        self.model: nn.Module = task.model
         self.norms = [module for module in self.model.modules() if isinstance(module, BatchNorm)]
+        self.weights, self.layout = self._place(common_batch(task.train, world) if world.size > 1 else None)
         self.optimizer = build_optimizer(config.optimizer, self.weights.values())
         self.loss_scale = LossScale.for_precision(precision, config.trainer)
-        filler = common_batch(task.train, world) if world.size > 1 else None
+
+    def _place(self, filler: Batch | None) -> tuple[dict[str, Tensor], Layout[Batch]]:
+        """The weights to train, and what runs the passes."""
+        model = self.model.to(self.world.device, self.precision.weight_dtype)
+        if (recompute := self.config.recompute) and (splitting := splitting_of(model)):
+            layers = getattr(model, splitting.layers)
+            setattr(model, splitting.layers, Stage(layers, range(len(layers)), recompute))
         pooled = self.norms if filler and self.config.sync_batchnorm else []
-        self.layout = DataParallel(self.model, world, 1 + len(task.term_names), pooled, filler)
+        return (
+            {name: weight for name, weight in model.named_parameters() if weight.requires_grad},
+            DataParallel(model, self.world, 1 + len(self.task.term_names), pooled, filler),
+        )
 
     def step(self, micro_batches: Sequence[Batch], lr: float) -> StepResult:
         """A step that is not finite leaves no trace in the weights, the optimizer or the statistics."""
         usable = [micro for micro in micro_batches if micro.count]
         counts, turns = self.world.gather_numbers(sum(micro.count for micro in usable), len(usable))
-        loss_of = partial(self._loss, divide_by=(count := sum(counts)), dtype=self.precision.dtype)
+        count = sum(self.world.of_replicas(counts))
+        loss_of = partial(self._loss, divide_by=count, dtype=self.precision.dtype)
         # An fp16 gradient that overflows is computed again at a lower scale, so that no step is lost to it.
         for scale in self.loss_scale.candidates():
             with phase("optimizer"):
@@ -110,12 +133,15 @@ class Trainer(Generic[Batch]):
             grads.append(weight.grad)
         if scale != 1:
             torch._foreach_div_(grads, scale)
-        norm = torch.nn.utils.get_total_norm(grads)
+        norm = self._norm_of(grads)
         if self.config.clip_norm:
             torch.nn.utils.clip_grads_with_norm_(self.weights.values(), self.config.clip_norm, norm)
         if self.config.clip_value:
             torch.nn.utils.clip_grad_value_(self.weights.values(), self.config.clip_value)
         return norm
+
+    def _norm_of(self, grads: list[Tensor]) -> Tensor:
+        return torch.nn.utils.get_total_norm(grads)
 
     def rehearse(self, micro: Batch, precision: Precision | None = None) -> float:
         """The seconds of a forward and a backward pass that leave no trace, and need no other process."""
@@ -139,18 +165,24 @@ class Trainer(Generic[Batch]):
 
     def locate_overflow(self, micro_batches: Sequence[Batch]) -> tuple[str, list[str]] | None:
         """Repeats a failed step to find where it first overflows, and in which examples, if it had any."""
-        count = sum(self.world.gather(sum(micro.count for micro in micro_batches)))
-        found = [
-            (
-                first_overflow(self.model, partial(self._loss, micro, count, self.precision.dtype)),
-                micro.sources,
-            )
-            for micro in micro_batches
-            if micro.count
-        ]
-        found = [each for share in self.world.gather(found) for each in share]
-        place, sources = max(found, key=lambda each: each[0] is not None, default=(None, []))
+        count = sum(self.world.of_replicas(self.world.gather(sum(micro.count for micro in micro_batches))))
+        found = [each for share in self.world.gather(self._overflows(micro_batches, count)) for each in share]
+        # An overflow on a later stage reaches the earlier ones through their gradients.
+        place, sources = min(
+            found, key=lambda each: (each[0] is None, "the gradient" in (each[0] or "")), default=(None, [])
+        )
         return (place or "the norm of the gradient", sources) if found else None
+
+    def _overflows(self, micro_batches: Sequence[Batch], count: float) -> list[tuple[str | None, list[str]]]:
+        def passes(micro: Batch) -> Tensor:
+            (loss := self._loss(micro, count, self.precision.dtype))[0].backward()
+            return loss
+
+        weights = dict(self.model.named_parameters())
+        usable = (micro for micro in micro_batches if micro.count)
+        return [
+            (first_overflow(self.model, partial(passes, micro), weights), micro.sources) for micro in usable
+        ]
 
     def has_finite_state(self) -> bool:
         tensors = [*self.model.state_dict().values(), *self.optimizer_tensors().values()]
@@ -162,9 +194,9 @@ class Trainer(Generic[Batch]):
         worst_of = partial(heapq.nlargest, WORST_EXAMPLES, key=lambda example: example.badness)
         own: list[Evaluation] = []
         self.model.eval()
-        draws = self.world.share(feed.plan.epoch()[:most_batches])
-        for batch in prefetched(feed.load, draws, workers, ahead=workers + 1):
-            score = self.task.score(batch) if batch.count else Score({})
+        draws = feed.plan.epoch()[:most_batches]
+        batches = prefetched(feed.load, self.world.share(draws), workers, ahead=workers + 1)
+        for batch, score in self._scores(batches, most=-(-len(draws) // self.world.grid.replicas)):
             own.append(Evaluation(score.sums, worst_of(score.examples), batch.faults))
         self.model.train()
         parts = self.world.gather_shares(own)
@@ -177,6 +209,22 @@ class Trainer(Generic[Batch]):
             [fault for part in parts for fault in part.faults],
         )
 
+    def _scores(self, batches: Iterator[Batch], most: int) -> Iterator[tuple[Batch, Score]]:
+        """No process has more batches than `most`."""
+        return ((batch, self.task.score(batch) if batch.count else Score({})) for batch in batches)
+
+    def write(self, folder: Path | None, *, with_optimizer: bool) -> None:
+        """A model folder. All processes call this, and the first gives the folder."""
+        if folder:
+            self.task.save(folder)
+            if with_optimizer:
+                write_tensors(folder / OPTIMIZER, self.optimizer_tensors())
+
+    def load_weights(self, read: Callable[[str], Tensor]) -> None:
+        """Only the first process reads them."""
+        for name, tensor in distinct_state(self.model).items():
+            tensor.copy_(self.world.from_first(partial(read, name)))
+
     def optimizer_tensors(self) -> dict[str, Tensor]:
         """The optimizer's state under the weights' names, so that it outlives any reordering of them."""
         return {
@@ -186,7 +234,7 @@ class Trainer(Generic[Batch]):
             if tensor is not None
         }
 
-    def restore(self, tensors: dict[str, Tensor], loss_scale: tuple[float, int] | None) -> None:
+    def restore(self, tensors: Mapping[str, Tensor], loss_scale: tuple[float, int] | None) -> None:
         """From what `optimizer_tensors` gave."""
         if self.loss_scale.is_dynamic and loss_scale:
             self.loss_scale.value, self.loss_scale.good_steps = loss_scale

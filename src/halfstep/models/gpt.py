@@ -19,6 +19,7 @@ from halfstep.kernels.gating import gated
 from halfstep.kernels.layer_norm import Branch, add_and_norm
 from halfstep.kernels.layout import PackedLayout
 from halfstep.kernels.linear import linear
+from halfstep.models.gpt_splitting import GptSplitting
 from halfstep.nn.causal import KeyValueCache, causal_attention, rotation, split_heads
 from halfstep.nn.weights import Linear, Weighted, module_list
 
@@ -214,6 +215,12 @@ class Gpt(nn.Module):
         self.blocks = module_list(Block(config, number) for number in range(config.layers))
         self.output = Output(config, vocabulary)
         self.tie()
+
+    @property
+    def splitting(self) -> GptSplitting:
+        config = self.config
+        head = 2 * config.context * config.width * config.padded(self.vocabulary)
+        return GptSplitting(self, head / forward_flops(config, self.vocabulary, 1, config.context))
 
     def tie(self) -> None:
         if self.config.tie_embeddings:

@@ -1,4 +1,4 @@
-"""The model folder: `config.json`, `model.safetensors` and the tokenizer's files."""
+"""The model folder: `config.json`, `model.safetensors` (or its shards) and the tokenizer's files."""
 
 import json
 from collections.abc import Mapping
@@ -6,25 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from halfstep.errors import UserError
 from halfstep.messages import listed
+from halfstep.tasks.tensor_files import read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-
-
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    try:
-        safetensors.torch.save_file(
-            {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path
-        )
-    except SafetensorError as error:  # how the library reports a full disk
-        raise OSError(f"{path}: {error}") from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes it private
 
 
 def write_description(folder: Path, description: Mapping[str, Any]) -> None:
@@ -34,7 +23,13 @@ def write_description(folder: Path, description: Mapping[str, Any]) -> None:
 
 def write_model(folder: Path, description: Mapping[str, Any], model: nn.Module) -> None:
     write_description(folder, description)
-    write_tensors(folder / WEIGHTS, model.state_dict())
+    write_tensors(folder / WEIGHTS, distinct_state(model))
+
+
+def distinct_state(model: nn.Module) -> dict[str, Tensor]:
+    """The state, with a tied weight only under its first name."""
+    repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters())
+    return {name: tensor for name, tensor in model.state_dict().items() if name not in repeats}
 
 
 def is_model_folder(folder: Path) -> bool:
@@ -63,12 +58,7 @@ def read_description(folder: Path) -> dict[str, Any]:
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    try:
-        return safetensors.torch.load_file(folder / WEIGHTS)
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"{folder / WEIGHTS} cannot be read ({error}). Copy the whole model folder again."
-        ) from None
+    return read_tensors(folder / WEIGHTS)
 
 
 def fill(model: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:

@@ -101,3 +101,10 @@ class Task(Protocol[Batch]):
 
     def save(self, folder: Path) -> None:
         """Write a model folder that stands alone."""
+
+
+class SplitTask(Protocol):
+    """What a task adds if its model has a `splitting`. `loss` and `score` then each call the model once."""
+
+    def describe(self, folder: Path) -> None:
+        """All of `save` but the weights."""

@@ -15,12 +15,10 @@ import torch.distributed as dist
 from halfstep import messages
 from halfstep.engine.parallel.lifeline import Failure, Lifeline
 from halfstep.engine.parallel.place import Place
-from halfstep.engine.parallel.world import World
+from halfstep.engine.parallel.world import TO_WAIT, World
 from halfstep.errors import Stopped, TrainingError
 
 _TO_MEET = timedelta(minutes=15)
-_TO_WAIT = timedelta(hours=6)
-"""For the first process to check the data or save. The lifeline, not this, is what notices a failure."""
 _meetings = itertools.count()
 
 
@@ -47,9 +45,9 @@ def joined(place: Place, show: Callable[[Failure], None] = print_failure) -> Ite
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if owns_group:
             dist.init_process_group(
-                "gloo", store=store, rank=place.rank, world_size=place.size, timeout=_TO_WAIT
+                "gloo", store=store, rank=place.rank, world_size=place.size, timeout=TO_WAIT
             )
-        hosts = dist.group.WORLD if owns_group else dist.new_group(backend="gloo", timeout=_TO_WAIT)
+        hosts = dist.group.WORLD if owns_group else dist.new_group(backend="gloo", timeout=TO_WAIT)
         with messages.muted() if place.rank else nullcontext():
             yield World(place, hosts)
     except Stopped as stopped:

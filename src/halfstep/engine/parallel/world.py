@@ -4,17 +4,21 @@ import dataclasses
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from halfstep.engine.parallel.grid import Grid, Seat
 from halfstep.engine.parallel.place import Place
 from halfstep.errors import UserError
 from halfstep.phases import phase
 
 T = TypeVar("T")
+TO_WAIT = timedelta(hours=6)
+"""For the first process to check the data or save. The lifeline, not this, is what notices a failure."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,9 @@ class World:
     devices: Any = None
     """The group for tensors on `device`."""
     device: torch.device = dataclasses.field(default=torch.device("cpu"))
+    split: Grid | None = None
+    groups: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Under a split, this process's group on `device` along each field of `Seat` that has several values."""
 
     @property
     def rank(self) -> int:
@@ -38,6 +45,18 @@ class World:
     def is_first(self) -> bool:
         """Only the first process speaks and uses the run's folder, so hosts need not share one."""
         return self.rank == 0
+
+    @property
+    def grid(self) -> Grid:
+        return self.split or Grid(copies=self.size)
+
+    @property
+    def seat(self) -> Seat:
+        return self.grid.seat(self.rank)
+
+    @property
+    def is_speaker(self) -> bool:
+        return self.rank in self.grid.speakers
 
     def on(self, device: torch.device) -> "World":
         """With a device of this kind for each process."""
@@ -55,14 +74,34 @@ class World:
             )
         return dataclasses.replace(self, device=device, devices=dist.new_group(backend="nccl"))
 
+    def arranged(self, grid: Grid) -> "World":
+        """After `on`. The group `ends` joins the first and the last stage, which may share a weight."""
+        if not grid.is_split:
+            return self
+        members = {axis: grid.along(axis) for axis in Seat._fields}
+        members["ends"] = [sorted({ranks[0], ranks[-1]}) for ranks in members["stage"]]
+        groups, backend = {}, dist.get_backend(self.devices)
+        for name, lists in members.items():
+            for ranks in lists if len(lists[0]) > 1 else []:
+                group = dist.new_group(ranks, TO_WAIT, backend)
+                if self.rank in ranks:
+                    groups[name] = group
+        for group in groups.values():  # NCCL needs all of a group in its first exchange
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+        return dataclasses.replace(self, split=grid, groups=groups)
+
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This process's part."""
-        return items[self.rank :: self.size]
+        """This process's part, which all processes of its replica get."""
+        return items[self.grid.replica(self.rank) :: self.grid.replicas]
 
     def gather_shares(self, share: Sequence[T]) -> list[T]:
         """The reverse of `share`."""
-        shares = self.gather(share)
-        return [shares[number % self.size][number // self.size] for number in range(sum(map(len, shares)))]
+        shares, count = self.of_replicas(self.gather(share)), self.grid.replicas
+        return [shares[number % count][number // count] for number in range(sum(map(len, shares)))]
+
+    def of_replicas(self, values: Sequence[T]) -> list[T]:
+        """From a value for each process, one for each replica."""
+        return [values[rank] for rank in self.grid.speakers]
 
     def gather(self, value: T) -> list[T]:
         """Each process's value."""
