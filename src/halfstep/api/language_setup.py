@@ -20,6 +20,7 @@ from halfstep.config.validation import shown
 from halfstep.data.text_tokenizers import Tokenizer
 from halfstep.data.token_sources import TokenSource
 from halfstep.data.tokenizing import learn_characters
+from halfstep.engine.parallel.split_model import Values
 from halfstep.errors import UserError
 from halfstep.messages import counted, listed, note, say, warn
 from halfstep.models.gpt_weights import Drawn, filled, without_values
@@ -125,11 +126,15 @@ class LanguageSetup:
             "a GPT-2 of Hugging Face's as --init."
         )
 
+    def values(self, task: LanguageTask) -> Values:
+        start, self._start = self._start, None  # perhaps a second copy of the weights, not needed in training
+        if start:
+            return Values(start.source)
+        return Values(Drawn(self.config.model, task.tokenizer.size, self.config.seed), is_everywhere=True)
+
     def fill_weights(self, task: LanguageTask, dtype: torch.dtype) -> None:
-        config = self.config
-        source = self._start.source if self._start else Drawn(config.model, task.tokenizer.size, config.seed)
-        filled(task.model, lambda name: source(name).to(dtype, copy=True))
-        self._start = None  # a second copy of the weights, which training does not need
+        read = self.values(task).read
+        filled(task.model, lambda name: read(name).to(dtype, copy=True))
 
 
 def _settled(config: LanguageConfig, trained: GptConfig) -> LanguageConfig:

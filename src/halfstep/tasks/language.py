@@ -20,12 +20,11 @@ from halfstep.tasks.folder import (
     WEIGHTS,
     check_shapes,
     read_description,
-    read_weights,
     write_description,
-    write_tensors,
 )
 from halfstep.tasks.language_batches import TokenBatch
 from halfstep.tasks.task import Feed, Loss, Metrics, Score
+from halfstep.tasks.tensor_files import StoredTensors, write_tensors
 
 TASK = "language"
 
@@ -46,7 +45,10 @@ def read_gpt(folder: Path) -> TrainedGpt:
         raise UserError(
             f"{folder / CONFIG}: {key} is not valid. Restore the file, or upgrade halfstep."
         ) from None
-    tokenizer, weights = read_tokenizer(description.get("tokenizer", {}), folder), read_weights(folder)
+    tokenizer, weights = (
+        read_tokenizer(description.get("tokenizer", {}), folder),
+        StoredTensors(folder / WEIGHTS),
+    )
     check_shapes(dict(without_values(config, tokenizer.size).named_parameters()), weights, folder)
     return TrainedGpt(
         config, tokenizer, lambda name: weights[EMBEDDING if name == HEAD and config.tie_embeddings else name]

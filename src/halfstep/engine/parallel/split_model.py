@@ -26,7 +26,11 @@ class Values:
     """Whether every process can read them. If not, they stay with the first."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Values, (self.read if self.is_everywhere else None, self.is_everywhere)
+        return Values, (self.read if self.is_everywhere else _elsewhere, self.is_everywhere)
+
+
+def _elsewhere(name: str) -> Tensor:
+    raise LookupError(f"only the first process has {name}")
 
 
 class SplitModel:
