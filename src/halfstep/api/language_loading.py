@@ -3,14 +3,20 @@
 import os
 from pathlib import Path
 
-from halfstep.api.finding import require_kind
+from halfstep.api.finding import LoadOptions, require_kind
 from halfstep.compat import hf_folder
-from halfstep.compat.hf_gpt2 import read_gpt2
+from halfstep.compat.hf_gpt2 import read_gpt2, require_gpt2_shape, write_gpt2
 from halfstep.compat.named_tokenizers import find_tokenizer, means_characters
 from halfstep.data.sources import Source
 from halfstep.data.text_tokenizers import Characters, Tokenizer
+from halfstep.engine.checkpoints import writing_folder
+from halfstep.engine.precision import choose_precision
 from halfstep.errors import UserError
+from halfstep.kernels import native
+from halfstep.models.gpt_weights import filled, without_values
+from halfstep.nn.weights import prepare
 from halfstep.tasks.language import TASK, TrainedGpt, read_gpt
+from halfstep.tasks.language_model import LanguageModel
 
 
 def read_trained(path: Path, name: Source, tokenizer: Source | None) -> TrainedGpt:
@@ -36,3 +42,31 @@ def require_tokenizer(wanted: str, own: Tokenizer, model: Source, how: str = "tr
             f"{model} was {how} with another tokenizer ({own}) than {wanted}. To keep that one, name no "
             "tokenizer; for the other, start again from the text."
         )
+
+
+def load_language_model(path: Path, options: LoadOptions) -> LanguageModel:
+    if options.feature_style:
+        raise UserError(f"--feature-style is for speech, and {options.name} reads text. Leave it out.")
+    if options.precision == "int8":
+        raise UserError(f"int8 is for speech, and {options.name} is a language model. Use fp32 or auto.")
+    precision = choose_precision(options.precision, options.device)
+    trained = read_trained(path, options.name, options.tokenizer)
+    network = without_values(trained.config, trained.tokenizer.size)
+    filled(network, lambda name: trained.source(name).to(options.device, precision.weight_dtype))
+    if native.handles(network.output.head.weight):
+        prepare(network, precision.dtype)
+    return LanguageModel(network, trained.tokenizer, precision.dtype)
+
+
+def export_gpt(path: Path, name: Source, folder: Path, tokenizer: Source | None) -> None:
+    """As a folder for transformers' GPT-2."""
+    if folder.suffix in (".nemo", ".onnx") or folder.is_file():
+        raise UserError(
+            f"{name} is a language model, which is exported for transformers. Name a folder, not {folder}."
+        )
+    if folder.is_dir() and any(folder.iterdir()):
+        raise UserError(f"{folder} is not empty. Name a new folder for the exported model.")
+    trained = read_trained(path, name, tokenizer)
+    require_gpt2_shape(trained.config, name)
+    with writing_folder(folder.resolve()) as draft:
+        write_gpt2(draft, trained)

@@ -1,6 +1,8 @@
 """What setting up a run means for a language model."""
 
 import os
+import shutil
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -21,6 +23,7 @@ from halfstep.data.text_tokenizers import Tokenizer
 from halfstep.data.token_sources import TokenSource
 from halfstep.data.tokenizing import learn_characters
 from halfstep.engine.parallel.split_model import Values
+from halfstep.engine.precision import choose_device
 from halfstep.errors import UserError
 from halfstep.messages import counted, listed, note, say, warn
 from halfstep.models.gpt_weights import Drawn, filled, without_values
@@ -61,6 +64,16 @@ class LanguageSetup:
             warn(f"{origin.folder.path} goes on from its checkpoint. For {config.init}, give another --out.")
             config = config.model_copy(update={"init": earlier.get("init")})
         self.config = _within_context(config)
+        if config.compile and choose_device(config.trainer.device).type == "cpu":
+            if not shutil.which(
+                compiler := os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+            ):
+                raise UserError(
+                    f"--compile needs the C++ compiler {compiler}. Install it, or set CXX."
+                )
+            note(
+                "the first step compiles the model. On a CPU the tuned kernels are often faster than that"
+            )
 
     @property
     def has_data(self) -> bool:

@@ -102,6 +102,8 @@ class LanguageConfig(TrainingConfig):
     """`characters`, `gpt2`, a file, a folder or a repository. Tokens that another one made are refused."""
     default_tokenizer: str = "gpt2"
     """Where neither `tokenizer`, `init` nor prepared tokens decide."""
+    compile: bool = False
+    """Train the blocks through `torch.compile`."""
     data: LanguageData = LanguageData()
     optimizer: LanguageOptimizerConfig = LanguageOptimizerConfig()
 

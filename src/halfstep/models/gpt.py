@@ -4,8 +4,9 @@ Each part can be called alone, and no layer asks the config how many heads or ch
 parts can lie on different devices, and each layer can be a slice of itself.
 """
 
+import functools
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,6 +46,15 @@ class Context:
         self.stream_dtype = torch.promote_types(dtype, torch.float32) if config.fp32_residuals else dtype
         self.turns = rotation(positions, config, dtype) if config.positions == "rotary" else None
         self.length = int(layout.lengths[0]) if (layout.lengths == layout.lengths[0]).all() else None
+        self.mask: Tensor | None = None
+        self.compiles = False
+
+    def compile_for(self, length: int) -> None:
+        """Run the blocks compiled. They see samples of this length, and a mask in place of the layout."""
+        if self.length != length:
+            owners = self.layout.owners.view(-1, 1, length)
+            self.mask = (owners[..., None] == owners[..., None, :]).tril()
+        self.length, self.compiles = length, True
 
 
 class Part(nn.Module):
@@ -61,7 +71,8 @@ class Part(nn.Module):
         """The rate to apply now."""
         if not (self.training and rate):
             return 0.0
-        self.seed_dropout(context, site)
+        if not context.compiles:
+            self.seed_dropout(context, site)
         return rate
 
     def seed_dropout(self, context: Context, site: str) -> None:
@@ -117,7 +128,7 @@ class Attention(Part):
                 return self.out(cache.extend(q, k, v, context.positions))
             cache.start(k, v, context.layout, context.positions)
         rate = self.seeded(self.config.attention_dropout, context, "attention")
-        return self.out(causal_attention(q, k, v, context.layout, context.length, rate))
+        return self.out(causal_attention(q, k, v, context.layout, context.length, context.mask, rate))
 
     def _bias(self) -> Tensor | None:
         """The softmax cancels what is added to all keys alike, so its gradient would be rounding noise."""
@@ -150,6 +161,12 @@ class Block(Part):
         self.feed_forward_norm, self.feed_forward = Norm(config), FeedForward(config, number)
 
     def forward(self, stream: Tensor, context: Context) -> Tensor:
+        if not context.compiles:
+            return self.compute(stream, context)
+        self.seed_dropout(context, "block")
+        return _compiled_block()(self, stream, context)
+
+    def compute(self, stream: Tensor, context: Context) -> Tensor:
         stream, x = self.attention_norm(stream, None, context.dtype)
         x = self.attention(x, context)
         branch = Branch(x, self.attention.out.bias, rate=self.seeded(self.config.dropout, context, "first"))
@@ -157,6 +174,12 @@ class Block(Part):
         x = self.feed_forward(x, context)
         branch = Branch(x, self.feed_forward.out.bias, rate=self.seeded(self.config.dropout, context, "last"))
         return branch.added_to(stream).to(stream.dtype)
+
+
+@functools.cache
+def _compiled_block() -> Callable[[Block, Tensor, Context], Tensor]:
+    """One program serves all blocks."""
+    return torch.compile(Block.compute)
 
 
 class Table(Weighted):
@@ -177,7 +200,8 @@ class Embedding(Part):
         stream = self.tokens(tokens)
         if self.positions is not None:
             stream = stream + self.positions(context.positions)
-        rate = self.seeded(self.config.dropout, context, "embedding")
+        if rate := self.config.dropout * self.training:
+            self.seed_dropout(context, "embedding")
         return dropout(stream, rate).to(context.stream_dtype)
 
 

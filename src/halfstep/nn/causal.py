@@ -35,13 +35,21 @@ def split_heads(qkv: Tensor, turns: Tensor | None) -> tuple[Tensor, Tensor, Tens
 
 
 def causal_attention(
-    q: Tensor, k: Tensor, v: Tensor, layout: PackedLayout, length: int | None, rate: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: PackedLayout,
+    length: int | None,
+    mask: Tensor | None,
+    rate: float,
 ) -> Tensor:
-    """-> [tokens, heads × size]. `length` is that of every sequence of the layout, if they have just one."""
+    """-> [tokens, heads × size]. With a `length`, that and any `mask` can stand for the layout."""
     heads, groups = q.shape[1], k.shape[1]
     if length and not native.handles(q):
         q, k, v = (each.unflatten(0, (-1, length)).transpose(1, 2) for each in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, None, rate, is_causal=True, enable_gqa=groups < heads)
+        out = F.scaled_dot_product_attention(
+            q, k, v, mask, rate, is_causal=mask is None, enable_gqa=groups < heads
+        )
         return out.transpose(1, 2).flatten(2).flatten(0, 1)
     if groups < heads:
         k, v = (each.repeat_interleave(heads // groups, dim=1) for each in (k, v))

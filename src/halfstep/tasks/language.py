@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 from pydantic import ValidationError
-from torch import Tensor
 
 from halfstep.config.gpt import GptConfig
 from halfstep.config.language import LanguageConfig
@@ -78,10 +77,12 @@ class LanguageTask:
         self.model: Gpt = without_values(config.model, tokenizer.size)
 
     def loss(self, batch: TokenBatch, dtype: torch.dtype) -> Loss:
-        return Loss(self._summed(batch, dtype))
-
-    def _summed(self, batch: TokenBatch, dtype: torch.dtype) -> Tensor:
-        return self.model(*batch.inputs(self.config.model, next(self.model.parameters()).device, dtype))
+        tokens, context, targets = batch.inputs(
+            self.config.model, next(self.model.parameters()).device, dtype
+        )
+        if self.config.compile and self.model.training:
+            context.compile_for(self.config.length)
+        return Loss(self.model(tokens, context, targets))
 
     def describe_step(self, terms: Metrics, step: int) -> tuple[Metrics, None]:
         samples = step * self.train.plan.global_batch
@@ -92,7 +93,7 @@ class LanguageTask:
         return 3 * sum(forward_flops(config, vocabulary, 1, length) for length in batch.lengths.tolist())
 
     def score(self, batch: TokenBatch) -> Score:
-        total = self._summed(batch, next(self.model.parameters()).dtype)
+        total = self.loss(batch, next(self.model.parameters()).dtype).total
         return Score({"loss": float(total), "tokens": batch.count})
 
     def summarize(self, sums: Mapping[str, float]) -> Metrics:
