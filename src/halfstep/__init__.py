@@ -11,10 +11,13 @@ if TYPE_CHECKING:
     from halfstep.api.loading import load
     from halfstep.api.profiling import profile
     from halfstep.api.training import Run, check, train
+    from halfstep.tasks.language_model import Completion, LanguageModel
     from halfstep.tasks.recognizer import Recognizer
     from halfstep.tasks.transcript import Transcript
 
 __all__ = [
+    "Completion",
+    "LanguageModel",
     "Recognizer",
     "Run",
     "TrainingError",
@@ -37,6 +40,8 @@ _HOMES = {
     "train": "api.training",
     "check": "api.training",
     "Run": "api.training",
+    "Completion": "tasks.language_model",
+    "LanguageModel": "tasks.language_model",
     "Recognizer": "tasks.recognizer",
     "Transcript": "tasks.transcript",
 }

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from halfstep.compat import hf_folder, hub, nemo_archive
+from halfstep.compat.nemo_kinds import refuse_megatron
 from halfstep.config.features import FeatureStyle
 from halfstep.config.training import PrecisionName
 from halfstep.data.sources import Source
@@ -64,7 +65,20 @@ def require_kind(path: Path, name: Source, task: str) -> None:
         raise UserError(f"task is {task!r}; it must be one of {', '.join(_USES)}.")
     (wanted, _), (found, use) = _USES[task], _USES.get(task_of(path), _USES[task])
     if found != wanted:
+        if task == "language" and path.is_file():
+            _refuse_if_megatron(path)
         raise UserError(f"{name} is {found}, and {wanted} is needed here. It is for `halfstep {use}`.")
+
+
+def _refuse_if_megatron(path: Path) -> None:
+    """NeMo's language models are all Megatron's. Opening an archive refuses one by itself."""
+    if path.suffix == ".ckpt":
+        raise UserError(
+            f"{path} is a checkpoint of NeMo's, and halfstep reads no language model from those. "
+            "Give a model that halfstep trained, or a GPT-2 of Hugging Face's."
+        )
+    with nemo_archive.open_archive(path):
+        pass
 
 
 def _model_in(path: Path) -> Path:
@@ -80,6 +94,8 @@ def _model_in(path: Path) -> Path:
     if progress := run.checkpoints.newest():
         note(f"{path} is not finished, so its checkpoint of step {progress.step:,} is used")
         return run.checkpoints.path(progress.step)
+    if any(path.glob("[mt]p_rank_[0-9]*")) or (path / "model_weights").is_dir():
+        refuse_megatron(path)
     archives = [*sorted(path.glob("[!.]*.nemo")), *path.glob(nemo_archive.WEIGHTS)]
     if len(archives) == 1:
         return archives[0]

@@ -35,6 +35,7 @@ class RunFlags(TypedDict, total=False):
     threads: int | None
     workers: int | None
     sync_batchnorm: bool | None
+    compile: bool | None
 
 
 _KEYS = {
@@ -55,6 +56,7 @@ _KEYS = {
     "threads": "trainer.threads",
     "workers": "data.workers",
     "sync_batchnorm": "trainer.sync_batchnorm",
+    "compile": "compile",
 }
 _LEAST = {
     **dict.fromkeys(

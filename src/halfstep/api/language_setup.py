@@ -68,12 +68,8 @@ class LanguageSetup:
             if not shutil.which(
                 compiler := os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
             ):
-                raise UserError(
-                    f"--compile needs the C++ compiler {compiler}. Install it, or set CXX."
-                )
-            note(
-                "the first step compiles the model. On a CPU the tuned kernels are often faster than that"
-            )
+                raise UserError(f"--compile needs the C++ compiler {compiler}. Install it, or set CXX.")
+            note("the first step compiles the model. On a CPU the tuned kernels are often faster than that")
 
     @property
     def has_data(self) -> bool:

@@ -132,11 +132,11 @@ def transcribe(
 
 def export(
     model: Model,
-    dest: Annotated[str, Argument(metavar="DEST", help="The file to write, NAME.nemo.")],
+    dest: Annotated[str, Argument(metavar="DEST", help="NAME.nemo; a folder for a language model.")],
     tokenizer: Tokenizer = None,
     feature_style: FeatureStyle = None,
 ) -> None:
-    """Write a model as a .nemo file."""
+    """Write a speech model as a .nemo file, or a language model for transformers."""
     print(halfstep.export(model, dest, tokenizer=tokenizer, feature_style=feature_style))
 
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from halfstep.cli import data, inference, report, training
+from halfstep.cli import data, inference, language, report, training
 from halfstep.errors import TrainingError, UserError
 
 app = typer.Typer(
@@ -22,12 +22,14 @@ for command in (
     training.check,
     inference.evaluate,
     inference.transcribe,
+    language.generate,
     report.report,
     training.average,
     inference.export,
     training.recipes,
 ):
     app.command()(command)
+data.prepare.command()(language.tokens)
 app.add_typer(data.prepare, name="prepare")
 
 

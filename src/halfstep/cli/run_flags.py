@@ -29,10 +29,12 @@ def _switch(flag: str, text: str) -> Any:
 
 _FLAGS: dict[str, Any] = {
     "train": Annotated[
-        list[str] | None, Option(metavar="DATA", help="A training manifest; repeat it for several.")
+        list[str] | None,
+        Option(metavar="DATA", help="A manifest or text to train on; repeat it for several."),
     ],
     "val": Annotated[
-        list[str] | None, Option(metavar="DATA", help="A validation manifest; repeat it for several.")
+        list[str] | None,
+        Option(metavar="DATA", help="A manifest or text to validate on; repeat it for several."),
     ],
     "out": Annotated[
         Path | None, Option(metavar="DIR", help="The run folder; a run in it is resumed. Default: a new one.")
@@ -52,6 +54,7 @@ _FLAGS: dict[str, Any] = {
     "batch_size": BatchSize,
     "sync_batchnorm": _switch("--sync-batchnorm", "Take batch-norm statistics over all devices."),
     "precision": Precision,
+    "compile": _switch("--compile", "Train a language model through torch.compile."),
     "max_steps": _count(1, "Optimizer steps; replaces any limit on epochs."),
     "seed": _count(0, "Of the weights, the order and the augmentation."),
     "log_every": _count(1, "Steps between rows of metrics.jsonl."),

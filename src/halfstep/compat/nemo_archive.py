@@ -1,6 +1,7 @@
 """Reading a .nemo file: a tar archive of a config, weights and perhaps a tokenizer."""
 
 import io
+import re
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from pathlib import Path, PurePosixPath
 import torch
 from torch import Tensor
 
+from halfstep.compat.nemo_kinds import refuse_megatron
 from halfstep.config import reading
 from halfstep.config.document import Document
 from halfstep.errors import UserError
@@ -22,6 +24,7 @@ MAX_UNPACKED_BYTES = 16 << 30
 MAX_TOKENIZER_BYTES = 64 << 20
 MAX_COMPRESSION = 100
 """How many times its own size an archive may unpack to. Weights hardly compress at all."""
+MEGATRON_SHARD = re.compile(r"(^|/)([mt]p_rank_\d|model_weights/)")
 TOKENIZER_SUFFIXES = (".model", "vocab.txt")
 
 
@@ -42,9 +45,12 @@ def open_archive(path: Path) -> Iterator[SavedModel]:
     try:
         with tarfile.open(path) as tar:
             archive = _Archive(path, tar)
+            config = reading.parse_yaml(archive.read(CONFIG, reading.MAX_BYTES), f"{path} ({CONFIG})")
+            if config.has("encoder_seq_length"):
+                refuse_megatron(path)
             yield SavedModel(
                 path,
-                reading.parse_yaml(archive.read(CONFIG, reading.MAX_BYTES), f"{path} ({CONFIG})"),
+                config,
                 {
                     name: archive.read(name, MAX_TOKENIZER_BYTES)
                     for name in archive.members
@@ -80,6 +86,8 @@ class _Archive:
         self._tar = tar
         room = min(MAX_UNPACKED_BYTES, MAX_COMPRESSION * path.stat().st_size + MAX_TOKENIZER_BYTES)
         for count, member in enumerate(tar, start=1):
+            if MEGATRON_SHARD.search(member.name):
+                refuse_megatron(path)
             room -= member.size
             if count > MAX_MEMBERS or room < 0:
                 raise UserError(f"{path} unpacks to far more than a model needs. Check where it came from.")

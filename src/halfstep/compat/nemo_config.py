@@ -12,6 +12,7 @@ from halfstep.compat import (
     nemo_trainer,
     nemo_vocabulary,
 )
+from halfstep.compat.nemo_gpt import is_gpt, translate_gpt
 from halfstep.compat.nemo_kinds import refuse_other_kinds
 from halfstep.compat.nemo_translation import SWITCHED_OFF, Block, Translation
 from halfstep.compat.nemo_wav2vec import is_wav2vec, translate_wav2vec
@@ -19,7 +20,7 @@ from halfstep.config.document import Document, Problem, join, overlap
 from halfstep.config.schemas import own_flags, schema_for
 from halfstep.config.training import TrainingConfig
 
-_MODEL_SECTIONS = ("encoder", "preprocessor", "train_ds", "JasperEncoder")
+_MODEL_SECTIONS = ("encoder", "preprocessor", "train_ds", "JasperEncoder", "encoder_seq_length")
 _MODEL_REFUSED = {
     "adapters": "adapters",
     "optim_param_groups": "optimizer settings for parts of a model",
@@ -110,6 +111,7 @@ class _Kind(NamedTuple):
 _RECOGNIZER = _Kind("ctc", lambda _: True, _translate_recognizer)
 _KINDS = (
     _Kind("pretraining", is_wav2vec, _translate_pretraining),
+    _Kind("language", is_gpt, translate_gpt),
     _RECOGNIZER,
 )
 
@@ -125,7 +127,9 @@ def _translate_the_rest(root: Block, model: Block) -> None:
 
     root.copy("", {"seed model.seed trainer.seed": "seed"})
 
-    if any(entry != "_self_" and "hydra/" not in str(entry) for entry in root.get("defaults", list[Any], [])):
+    listed = root.get("defaults", list[Any], [])
+    chosen = [entry for entry in listed if not isinstance(entry, dict) or any(entry.values())]
+    if any(entry != "_self_" and "hydra/" not in str(entry) for entry in chosen):
         root.refuse("defaults", "halfstep does not compose configs. Copy the listed files into this one.")
 
     shared = model.child("model_defaults", strict=False)

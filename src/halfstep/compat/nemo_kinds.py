@@ -1,15 +1,17 @@
 """Telling which kind of model a NeMo config describes."""
 
 import re
+from typing import NoReturn
 
 from halfstep.config.document import Document, Problem, join
+from halfstep.errors import UserError
 
 # Each kind, the keys that give it away, and a pattern for the names of its classes. The first match wins.
 _OTHER_KINDS = (
     ("a transducer (RNN-T or TDT) model", "joint", "RNNT"),
     ("a punctuation and capitalization model", "punct_head capit_head", "Punctuation"),
     (
-        "a GPT or other Megatron language model",
+        "a Megatron model other than the pre-training of a GPT",
         "encoder_seq_length tensor_model_parallel_size",
         "Megatron|GPT",
     ),
@@ -32,6 +34,13 @@ _OTHER_KINDS = (
 )
 _CLASS_KEYS = ("target", "_target_", "decoder._target_", "decoder.cls")
 _OLD_SECTIONS = {"JasperDecoderForClassification": "Classification", "JasperDecoderForSpkrClass": "Speaker"}
+
+
+def refuse_megatron(path: object) -> NoReturn:
+    raise UserError(
+        f"{path} is a model of NeMo's Megatron, and halfstep cannot read those (mp_rank shards) yet. Give a "
+        "model that halfstep trained, or a GPT-2 of Hugging Face's."
+    )
 
 
 def is_hybrid(document: Document) -> bool:

@@ -21,6 +21,8 @@ _OPTIMIZERS = {
     "adam": _Kind("adam", "betas eps amsgrad"),
     "adamw": _Kind("adamw", "betas eps amsgrad", (("weight_decay", 0.01),)),
     "fused_adam": _Kind("adamw", "betas eps amsgrad"),
+    "distributed_fused_adam": _Kind("adamw", "betas eps amsgrad"),
+    "mcore_distributed_optim": _Kind("adamw", "betas eps amsgrad"),
     "sgd": _Kind("sgd", "momentum dampening nesterov"),
 }
 _SCHEDULES = {

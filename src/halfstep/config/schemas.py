@@ -16,7 +16,11 @@ SCHEMAS: dict[str, type[TrainingConfig]] = {
     "language": LanguageConfig,
 }
 _DRAFTS: dict[str, type[TrainingConfig]] = {"ctc": FineTuningDraft}
-_FLAGS = {"vocabulary.learn": "--new-vocabulary", "model.features.edges": "--feature-style"}
+_FLAGS = {
+    "compile": "--compile",
+    "vocabulary.learn": "--new-vocabulary",
+    "model.features.edges": "--feature-style",
+}
 
 
 def schema_for(task: str, has_init: bool) -> type[TrainingConfig]:
@@ -28,7 +32,8 @@ def own_flags(task: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The run flags' settings under the task's own keys."""
     own = {}
     for key, value in settings.items():
-        if own_key := SCHEMAS[task].flag_keys.get(key, key):
+        own_key = SCHEMAS[task].flag_keys.get(key, key)
+        if own_key and own_key.partition(".")[0] in SCHEMAS[task].model_fields:
             own[own_key] = value
         elif value is not None:
             raise UserError(f"{_FLAGS.get(key, key)} does not apply to the task {task}. Leave it out.")

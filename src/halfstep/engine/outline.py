@@ -66,6 +66,11 @@ class Outline:
                 f"is never reached. Set {spelling('schedule.warmup_steps')}={total // 10}, or train for "
                 "longer."
             )
+        elif schedule.floor and schedule.warmup + schedule.floor >= total:
+            warn(
+                f"{spelling('schedule.floor_steps')} leaves no steps for the decay, so the rate drops to its "
+                "minimum right after the warm-up. Lower it, or train for longer."
+            )
         if config.schedule.name == "noam" and schedule.peak < _LOWEST_USEFUL_PEAK:
             warn(
                 f"under the Noam schedule {spelling('optimizer.lr')}={lr:g} is a factor, not the rate, and "

@@ -18,7 +18,7 @@ Config = TypeVar("Config", bound=TrainingConfig)
 _FIXED = ("task", "model", "vocabulary", "freeze", "optimizer.name", "optimizer.amsgrad")
 """Settings that the saved tensors depend on."""
 _HARMLESS = (
-    *("name", "output", "data.workers", "vocabulary.path"),
+    *("name", "output", "compile", "data.workers", "vocabulary.path"),
     *("trainer.device", "trainer.threads", "trainer.progress_bar", "trainer.profile_step"),
     *("trainer.tensor_parallel", "trainer.pipeline_parallel", "trainer.fsdp", "trainer.fsdp_devices"),
     *("trainer.recompute", "trainer.log_every", "trainer.timing_window"),
