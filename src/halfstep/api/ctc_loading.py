@@ -31,7 +31,7 @@ from halfstep.tasks.replicas import replicas_of
 
 def load_recognizer(path: Path, options: LoadOptions) -> Recognizer:
     model, device, precision = options.name, options.device, options.precision
-    is_int8 = precision == "int8" and _suits_int8(device)
+    is_int8 = precision == "int8" and suits_int8(device)
     chosen = choose_precision("fp32" if precision == "int8" else precision, device)
     network, vocabulary = read_model(path, options.tokenizer, options.feature_style)
     if not vocabulary.symbols:
@@ -47,7 +47,7 @@ def load_recognizer(path: Path, options: LoadOptions) -> Recognizer:
     return Recognizer(network, vocabulary, chosen.dtype, replicas_of(network, device, options.devices))
 
 
-def _suits_int8(device: torch.device) -> bool:
+def suits_int8(device: torch.device) -> bool:
     if device.type != "cpu":
         raise UserError("int8 is for CPUs only. On a GPU use --precision auto, or else add --device cpu.")
     if not has_fast_int8():

@@ -9,6 +9,7 @@ import torch
 
 from halfstep.compat import hf_folder, hub, nemo_archive
 from halfstep.compat.nemo_kinds import refuse_megatron
+from halfstep.compat.nemo_punctuation import is_punctuation
 from halfstep.config.features import FeatureStyle
 from halfstep.config.training import PrecisionName
 from halfstep.data.sources import Source
@@ -56,6 +57,8 @@ def task_of(path: Path) -> str:
     """Of a path that `find_model` gave."""
     if is_model_folder(path):
         return str(read_description(path).get("task", "ctc"))
+    if path.is_file() and (config := nemo_archive.peek_config(path)) and is_punctuation(config):
+        return "punctuation"
     return hf_folder.task_of(path, path) if hf_folder.model_type(path) else "ctc"
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from halfstep.api.ctc_loading import load_recognizer
 from halfstep.api.finding import InferencePrecision, LoadOptions, find_model, require_kind, task_of
 from halfstep.api.language_loading import load_language_model
+from halfstep.api.punctuation_loading import load_punctuator
 from halfstep.config.features import FeatureStyle
 from halfstep.config.training import DeviceName
 from halfstep.config.validation import one_of
@@ -17,6 +18,7 @@ from halfstep.errors import UserError
 _LOADERS: dict[str, Callable[[Path, LoadOptions], Any]] = {
     "ctc": load_recognizer,
     "pretraining": load_recognizer,
+    "punctuation": load_punctuator,
     "language": load_language_model,
 }
 

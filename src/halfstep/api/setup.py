@@ -13,6 +13,7 @@ from halfstep.api.flags import RunFlags, out_folder, settings_from
 from halfstep.api.language_setup import LanguageSetup
 from halfstep.api.launching import Request
 from halfstep.api.pretraining_setup import PretrainingSetup
+from halfstep.api.punctuation_setup import PunctuationSetup
 from halfstep.api.resuming import Origin, find_origin
 from halfstep.compat.configs import LoadedConfig, load_config
 from halfstep.data.prefetch import loader_threads
@@ -74,6 +75,7 @@ class SplitSetup(Protocol):
 _TASKS: dict[str, Callable[[LoadedConfig, Origin, RunFlags], TaskSetup]] = {
     "ctc": CtcSetup,
     "pretraining": PretrainingSetup,
+    "punctuation": PunctuationSetup,
     "language": LanguageSetup,
 }
 

@@ -8,7 +8,13 @@ from halfstep.errors import UserError
 
 _NAME = r"\w[\w.-]*"
 _ADDRESS = re.compile(rf"(?:https://huggingface\.co/|hf://)({_NAME}/{_NAME})/?")
-_NVIDIA_NAME = re.compile(r"(stt_|asr_|parakeet[_-]|canary-|QuartzNet\d|Jasper\d)[\w.-]+")
+_NVIDIA_NAME = re.compile(r"(stt_|asr_|parakeet[_-]|punctuation_en_|canary-|QuartzNet\d|Jasper\d)[\w.-]+")
+_OWNERS = {
+    r"bert-(base|large)-[\w-]+": "google-bert",
+    r"distil(bert|roberta)-base[\w-]*": "distilbert",
+    r"(xlm-)?roberta-(base|large)": "FacebookAI",
+}
+"""Of the models that are known by their names alone."""
 _FILE_SUFFIXES = (".nemo", ".ckpt", ".safetensors", ".json", ".yaml", ".pt", ".onnx", ".wav")
 
 
@@ -20,6 +26,8 @@ def repository_named(name: str) -> str | None:
         return None
     if _NVIDIA_NAME.fullmatch(name):
         return f"nvidia/{name}"
+    if owner := next((owner for names, owner in _OWNERS.items() if re.fullmatch(names, name)), None):
+        return f"{owner}/{name}"
     is_repository = re.fullmatch(f"{_NAME}/{_NAME}", name) and not Path(name).parent.is_dir()
     return name if is_repository else None
 
@@ -47,6 +55,15 @@ def download(repository: str, name: str) -> Path:
             f"one, such as {chosen[0]}."
         )
     return chosen[0]
+
+
+def find_tokenizer(name: str) -> Path:
+    """A path that exists, or else a repository's folder, with its settings but no weights."""
+    if (path := Path(name).expanduser()).exists():
+        return path
+    if repository := repository_named(name):
+        return download_files(repository, name, [*hf_folder.SETTINGS, *hf_folder.TEXT_FILES], "tokenizer")
+    raise UserError(f"the tokenizer {name} does not exist. Give its file, folder or Hugging Face name.")
 
 
 def _with_weights(folder: Path, repository: str, name: str) -> Path:

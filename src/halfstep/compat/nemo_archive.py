@@ -5,8 +5,9 @@ import re
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path, PurePosixPath
 
 import torch
@@ -41,7 +42,8 @@ class SavedModel:
 
 
 @contextmanager
-def open_archive(path: Path) -> Iterator[SavedModel]:
+def open_archive(path: Path, suffixes: tuple[str, ...] = TOKENIZER_SUFFIXES) -> Iterator[SavedModel]:
+    """`suffixes` are those of the files to read beside the config and the weights."""
     try:
         with tarfile.open(path) as tar:
             archive = _Archive(path, tar)
@@ -54,7 +56,7 @@ def open_archive(path: Path) -> Iterator[SavedModel]:
                 {
                     name: archive.read(name, MAX_TOKENIZER_BYTES)
                     for name in archive.members
-                    if name.endswith(TOKENIZER_SUFFIXES)
+                    if name.endswith(suffixes)
                 },
                 lambda: _state_dict(archive),
             )
@@ -65,6 +67,18 @@ def open_archive(path: Path) -> Iterator[SavedModel]:
             f"{path} is not a .nemo file, or is damaged: it cannot be read as a tar archive. "
             "Download or copy it again (from a Git repository, with `git lfs pull`)."
         ) from None
+
+
+def peek_config(path: Path) -> Document | None:
+    """Without reading on to the weights. None for whatever `open_archive` would have to explain."""
+    with suppress(tarfile.TarError, EOFError, OSError, zlib.error, UserError), tarfile.open(path) as tar:
+        for member in islice(tar, MAX_MEMBERS):
+            if member.size > MAX_COMPRESSION * path.stat().st_size + MAX_TOKENIZER_BYTES:
+                break
+            if PurePosixPath(member.name).name == CONFIG and member.isfile():
+                file = tar.extractfile(member)
+                return reading.parse_yaml(file.read(reading.MAX_BYTES), CONFIG) if file else None
+    return None
 
 
 def named_tensors(saved: object) -> dict[str, Tensor] | None:

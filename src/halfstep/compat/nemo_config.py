@@ -14,6 +14,7 @@ from halfstep.compat import (
 )
 from halfstep.compat.nemo_gpt import is_gpt, translate_gpt
 from halfstep.compat.nemo_kinds import refuse_other_kinds
+from halfstep.compat.nemo_punctuation import is_punctuation, translate_punctuation
 from halfstep.compat.nemo_translation import SWITCHED_OFF, Block, Translation
 from halfstep.compat.nemo_wav2vec import is_wav2vec, translate_wav2vec
 from halfstep.config.document import Document, Problem, join, overlap
@@ -112,6 +113,7 @@ _RECOGNIZER = _Kind("ctc", lambda _: True, _translate_recognizer)
 _KINDS = (
     _Kind("pretraining", is_wav2vec, _translate_pretraining),
     _Kind("language", is_gpt, translate_gpt),
+    _Kind("punctuation", is_punctuation, translate_punctuation),
     _RECOGNIZER,
 )
 

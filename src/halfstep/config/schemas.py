@@ -7,12 +7,14 @@ from halfstep.config.ctc import CtcConfig
 from halfstep.config.fine_tuning import FineTuningDraft
 from halfstep.config.language import LanguageConfig
 from halfstep.config.pretraining import PretrainingConfig
+from halfstep.config.punctuation import PunctuationConfig
 from halfstep.config.training import TrainingConfig
 from halfstep.errors import UserError
 
 SCHEMAS: dict[str, type[TrainingConfig]] = {
     "ctc": CtcConfig,
     "pretraining": PretrainingConfig,
+    "punctuation": PunctuationConfig,
     "language": LanguageConfig,
 }
 _DRAFTS: dict[str, type[TrainingConfig]] = {"ctc": FineTuningDraft}

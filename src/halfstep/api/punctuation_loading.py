@@ -1,0 +1,47 @@
+"""Opening a punctuation model."""
+
+from pathlib import Path
+
+from halfstep.api.ctc_loading import suits_int8
+from halfstep.api.finding import LoadOptions
+from halfstep.compat import hf_folder
+from halfstep.compat.nemo_punctuation_import import read_nemo_punctuation
+from halfstep.engine.precision import choose_precision
+from halfstep.errors import UserError
+from halfstep.kernels import native
+from halfstep.messages import note
+from halfstep.nn.weights import prepare, prepare_int8
+from halfstep.tasks.punctuation_model import PunctuationModel
+from halfstep.tasks.punctuator import Punctuator
+
+_TYPICAL_TEXT = (
+    "well i think that maria's train left berlin at 9 so why did you wait we can call her tomorrow "
+    "however the people who study these things don't agree on what it means for the next ten years"
+)
+"""It shows int8 which channels are large."""
+
+
+def load_punctuator(path: Path, options: LoadOptions) -> Punctuator:
+    if hf_folder.model_type(path):
+        raise UserError(
+            f"{options.name} is only an encoder: it has no heads for marks and capitals. Train those with "
+            f"`halfstep train punctuation --init {options.name} --train TEXT`."
+        )
+    if options.tokenizer or options.feature_style:
+        raise UserError(f"--tokenizer and --feature-style do not apply to {options.name}. Leave them out.")
+    if options.devices != 1:
+        note("a punctuation model runs on one device")
+    is_int8 = options.precision == "int8" and suits_int8(options.device)
+    chosen = choose_precision("fp32" if options.precision == "int8" else options.precision, options.device)
+    model = read_punctuation_model(path)
+    network = model.network.to(options.device, chosen.weight_dtype)
+    punctuator = Punctuator(model, chosen.dtype)
+    if is_int8:
+        prepare_int8(network.encoder, lambda: punctuator.punctuate(_TYPICAL_TEXT))
+    elif native.handles(network.mark_head.out.weight):
+        prepare(network.encoder, chosen.dtype)
+    return punctuator
+
+
+def read_punctuation_model(path: Path) -> PunctuationModel:
+    return PunctuationModel.read(path) if path.is_dir() else read_nemo_punctuation(path)

@@ -1,0 +1,161 @@
+"""What setting up a run means for punctuation."""
+
+from typing import NoReturn
+
+import torch
+from torch import nn
+
+from halfstep.api.flags import RunFlags
+from halfstep.api.punctuation_start import carry_over, find_punctuation_start
+from halfstep.api.resuming import Origin
+from halfstep.api.start import refuse_other_task
+from halfstep.compat.configs import LoadedConfig
+from halfstep.config.punctuation import CAPITAL, NO_LABEL, PunctuationConfig, TextSplit
+from halfstep.data.casing import Spellings, learn_spellings, lowered
+from halfstep.data.label_files import Passage
+from halfstep.data.marks import stand_in
+from halfstep.data.passages import Text, cut_off_end, read_text
+from halfstep.data.word_pieces import WordPieces
+from halfstep.errors import UserError
+from halfstep.messages import counted, note, say, warn
+from halfstep.models.bert import PunctuationNetwork
+from halfstep.nn.weights import initialize
+from halfstep.observe.advice import BatchSetting
+from halfstep.tasks.punctuation import METRIC_NAMES, PunctuationTask
+from halfstep.tasks.punctuation_model import PunctuationModel
+from halfstep.tasks.punctuation_scores import scored_marks
+
+
+class PunctuationSetup:
+    metric_names: tuple[str, ...] = METRIC_NAMES
+
+    def __init__(self, loaded: LoadedConfig, origin: Origin, flags: RunFlags) -> None:
+        config = loaded.config
+        assert isinstance(config, PunctuationConfig)
+        self._origin, self.config = origin, config
+        if origin.foreign_checkpoint:
+            self.read_foreign_state(None)
+        refuse_other_task(origin.checkpoint, config.task)
+        if origin.checkpoint and config.init != (began_with := origin.progress.settings.get("init")):
+            warn(f"{origin.folder.path} goes on from its checkpoint. For {config.init}, give another --out.")
+            config = config.model_copy(update={"init": began_with})
+        if flags.get("batch_size"):
+            train = config.data.train.model_copy(update={"batch_tokens": None})
+            config = config.model_copy(update={"data": config.data.model_copy(update={"train": train})})
+        self.config, self._start = find_punctuation_start(
+            config, loaded.document, origin.checkpoint, flags.get("tokenizer")
+        )
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.config.data.train.files)
+
+    @property
+    def workers(self) -> int | None:
+        return self.config.data.workers
+
+    def global_batch(self) -> tuple[int | None, str]:
+        split, trainer = self.config.data.train, self.config.trainer
+        parts = trainer.devices * trainer.accumulate
+        layout = f"{counted(trainer.devices, 'device')} × accumulation {trainer.accumulate:,}"
+        if split.batch_tokens:
+            lines = f" and {counted(split.batch_size, 'line')}" if split.batch_size else ""
+            each = f"micro-batches of up to {split.batch_tokens:,} tokens{lines}"
+            return None, f"up to {split.batch_tokens * parts:,} tokens = {each} × {layout}"
+        assert split.batch_size
+        return split.batch_size * parts, f"{split.batch_size * parts:,} = {split.batch_size:,} lines × {layout}"
+
+    def batch_setting(self) -> BatchSetting:
+        if tokens := self.config.data.train.batch_tokens:
+            return BatchSetting(f"{self.config.spelling('data.train.batch_tokens')}=", tokens)
+        return BatchSetting("--batch-size ", self.config.data.train.batch_size or 1)
+
+    def model_without_data(self) -> nn.Module:
+        return PunctuationNetwork(self.config.model, len(self._marks(self.config.labels.marks or ",.?")), 2)
+
+    def open_task(self) -> tuple[PunctuationTask, str]:
+        config = self.config
+        if not self.has_data:
+            raise UserError(
+                "there is no training data. Give --train TEXT, which is punctuated text or a file of labels, "
+                f"or set {config.spelling('data.train.files')}."
+            )
+        texts = {name: self._read(name) for name in ("train", "val", "test")}
+        marks = self._marks(config.labels.marks or texts["train"].own_marks())
+        scored = scored_marks(marks, texts["val"].own_marks() + texts["test"].own_marks())
+        for name, text in texts.items():
+            remedy = f". To learn them, set {config.spelling('labels.marks')}" * (name == "train")
+            text.keep_to(marks if name == "train" else scored, remedy)
+        self._check_names(marks)
+        splits = {name: text.passages for name, text in texts.items()}
+        if not splits["val"] and config.data.hold_out:
+            splits["train"], splits["val"] = cut_off_end(splits["train"], config.data.hold_out)
+            note(f"holding out the last {config.data.hold_out:.1%} of the training text for validation")
+        if not splits["val"]:
+            note("there is no validation data, so F1 is not measured. Give --val TEXT.")
+        for name, passages in splits.items():
+            if passages:
+                words = counted(sum(len(passage.words) for passage in passages), "word")
+                say(f"{name}: {words} in {counted(len(passages), 'line')}")
+        whole = self._model_for(splits["train"], marks)
+        case = "with" if True in whole.capitals else "and the text has no"
+        return PunctuationTask(config, whole, splits, scored), f"marks {' '.join(marks).strip()} {case} capitals"
+
+    def _read(self, name: str) -> Text:
+        split: TextSplit = getattr(self.config.data, name)
+        if split.limit_batches == 0 and name != "train":
+            return Text()
+        known = "".join(self._start.whole.marks) if self._start.whole else ""
+        return read_text(split.files, name, self.config.labels.marks or known, split.label_files, split.max_lines)
+
+    def _marks(self, wanted: str) -> list[str]:
+        """A trained model keeps its classes, unless the config names the marks."""
+        if not (trained := self._start.whole) or (self.config.labels.marks and not self._origin.checkpoint):
+            return ["", *wanted]
+        new = [mark for mark in wanted if mark not in trained.marks]
+        if self._origin.checkpoint and self.config.labels.marks and new:
+            raise UserError(
+                f"the run in {self._origin.folder.path} has no class for {' '.join(new)}. To add marks, give "
+                "it as --init, with another --out."
+            )
+        return trained.marks if self._origin.checkpoint else [*trained.marks, *new]
+
+    def _check_names(self, marks: list[str]) -> None:
+        """A recipe may name a mark that this text lacks."""
+        weights = self.config.labels.weights
+        tables = {"labels.weights": {} if weights == "balanced" else weights}
+        for key, table in (tables | {"data.train.repeat": self.config.data.train.repeat}).items():
+            known = [*filter(None, marks), *([CAPITAL, NO_LABEL] * (key in tables))]
+            for name in (name for name in table if name not in known):
+                if len(name) != 1 or name.isalnum():
+                    raise UserError(f"{key} has {name!r}, which is no label. Use {' '.join(known)}.")
+                instead = f"; the text has {stand_in(name, marks)}" * bool(stand_in(name, marks))
+                note(f"{key} has {name}, which is not among the marks and has no effect{instead}")
+
+    def _model_for(self, passages: list[Passage], marks: list[str]) -> PunctuationModel:
+        config, trained = self.config, self._start.whole
+        cased = [(passage.words, passage.marks) for passage in passages if passage.has_case]
+        capitals = [False, True] if cased else [False]
+        if trained and (True in trained.capitals or self._origin.checkpoint):
+            capitals = trained.capitals
+        words = (lowered(word) for passage in passages for word in passage.words)
+        pieces = self._start.pieces or WordPieces.learn(words, config.model.encoder.vocabulary_size)
+        spellings = (trained.spellings if trained else Spellings()) | learn_spellings(cased)
+        network = PunctuationNetwork(config.model, len(marks), len(capitals))
+        network.freeze(config.freeze.embeddings, config.freeze.layers)
+        return PunctuationModel(network, pieces, marks, capitals, config.windows, spellings)
+
+    def read_foreign_state(self, task: object) -> NoReturn:
+        raise UserError(
+            f"punctuation training cannot go on from {self._origin.foreign_checkpoint}, which halfstep did "
+            "not write. Give its .nemo file as --init."
+        )
+
+    def fill_weights(self, task: PunctuationTask, dtype: torch.dtype) -> None:
+        start = self._start
+        for name, part in task.model.named_children():
+            if not (start.encoder and name == "encoder"):
+                initialize(nn.ModuleDict({name: part}), self.config.seed)
+        task.model.to(dtype)
+        carry_over(start, task.whole)
+        start.encoder = start.whole = None  # a second copy of the weights, which training does not need
