@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from halfstep.api.profiling import profile
     from halfstep.api.training import Run, check, train
     from halfstep.tasks.language_model import Completion, LanguageModel
+    from halfstep.tasks.punctuator import Punctuator
     from halfstep.tasks.recognizer import Recognizer
     from halfstep.tasks.transcript import Transcript
 
 __all__ = [
     "Completion",
     "LanguageModel",
+    "Punctuator",
     "Recognizer",
     "Run",
     "TrainingError",
@@ -42,6 +44,7 @@ _HOMES = {
     "Run": "api.training",
     "Completion": "tasks.language_model",
     "LanguageModel": "tasks.language_model",
+    "Punctuator": "tasks.punctuator",
     "Recognizer": "tasks.recognizer",
     "Transcript": "tasks.transcript",
 }

@@ -271,7 +271,6 @@ def test_any_value_anywhere_gives_a_config_or_a_user_error(load, nemo_tree, data
             "classification",
         ),
         ({"decoder": {"cls": "nemo.collections.asr.modules.SpeakerDecoder"}}, "speaker recognition"),
-        ({"punct_head": {"a": 1}}, "punctuation"),
         ({"encoder_seq_length": 512, "bert_binary_head": True}, "Megatron"),
     ],
 )

@@ -63,7 +63,10 @@ class PunctuationSetup:
             each = f"micro-batches of up to {split.batch_tokens:,} tokens{lines}"
             return None, f"up to {split.batch_tokens * parts:,} tokens = {each} × {layout}"
         assert split.batch_size
-        return split.batch_size * parts, f"{split.batch_size * parts:,} = {split.batch_size:,} lines × {layout}"
+        return (
+            split.batch_size * parts,
+            f"{split.batch_size * parts:,} = {split.batch_size:,} lines × {layout}",
+        )
 
     def batch_setting(self) -> BatchSetting:
         if tokens := self.config.data.train.batch_tokens:
@@ -99,14 +102,18 @@ class PunctuationSetup:
                 say(f"{name}: {words} in {counted(len(passages), 'line')}")
         whole = self._model_for(splits["train"], marks)
         case = "with" if True in whole.capitals else "and the text has no"
-        return PunctuationTask(config, whole, splits, scored), f"marks {' '.join(marks).strip()} {case} capitals"
+        return PunctuationTask(
+            config, whole, splits, scored
+        ), f"marks {' '.join(marks).strip()} {case} capitals"
 
     def _read(self, name: str) -> Text:
         split: TextSplit = getattr(self.config.data, name)
         if split.limit_batches == 0 and name != "train":
             return Text()
         known = "".join(self._start.whole.marks) if self._start.whole else ""
-        return read_text(split.files, name, self.config.labels.marks or known, split.label_files, split.max_lines)
+        return read_text(
+            split.files, name, self.config.labels.marks or known, split.label_files, split.max_lines
+        )
 
     def _marks(self, wanted: str) -> list[str]:
         """A trained model keeps its classes, unless the config names the marks."""

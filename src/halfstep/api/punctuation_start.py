@@ -67,7 +67,9 @@ def _read_start(
     settings = hf_folder.read_json(path / hf_folder.CONFIG)
     sizes = hf_bert.encoder_config(settings, str(path / hf_folder.CONFIG))
     fill(encoder := Bert(sizes), hf_bert.encoder_weights(hf_folder.read_weights(path), settings), path)
-    return Start(pieces or read_word_pieces(path), encoder), config.model.model_copy(update={"encoder": sizes})
+    return Start(pieces or read_word_pieces(path), encoder), config.model.model_copy(
+        update={"encoder": sizes}
+    )
 
 
 def _settled(config: PunctuationConfig, trained: PunctuationModelConfig) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Typer
+from typer import Argument, Option, Typer
 
 prepare = Typer(help="Turn a corpus into files to train on.", no_args_is_help=True)
 
@@ -25,3 +25,20 @@ def librispeech(source: Download, dest: Manifests) -> None:
     from halfstep.data.librispeech import prepare_librispeech
 
     print(*prepare_librispeech(source, dest).values(), sep="\n")
+
+
+@prepare.command()
+def punctuation(
+    source: Annotated[Path, Argument(metavar="SOURCE", help="Punctuated text, or a folder of .txt files.")],
+    dest: Annotated[Path, Argument(metavar="DEST", help="The folder for text_NAME.txt and labels_NAME.txt.")],
+    marks: Annotated[
+        str | None,
+        Option(
+            help="The marks to label, such as ',.?!'. Default: the text's commas, periods and question marks."
+        ),
+    ] = None,
+) -> None:
+    """Write lower-case words and their labels, from text in any script."""
+    from halfstep.data.punctuation_files import prepare_punctuation
+
+    print(*prepare_punctuation(source, dest, marks), sep="\n")

@@ -1,6 +1,7 @@
-"""The commands `evaluate`, `transcribe` and `export`."""
+"""The commands `evaluate`, `transcribe`, `punctuate` and `export`."""
 
 import dataclasses
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -87,6 +88,9 @@ def transcribe(
         Path | None, Option(metavar="DIR", help="Write each recording's subtitles to a file in this folder.")
     ] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace subtitles that are in --out.")] = False,
+    punctuation: Annotated[
+        str | None, Option("--punctuate", metavar="MODEL", help="Add marks and capitals with this model.")
+    ] = None,
     batch_size: BatchSize = None,
     channel: Channel = None,
     device: Device = None,
@@ -114,9 +118,12 @@ def transcribe(
         feature_style=feature_style,
         task="ctc",
     )
+    punctuator = punctuation and halfstep.load(punctuation, device=device or "auto", task="punctuation")
     faults = 0
     for transcript in recognizer.iter_transcripts(audio, batch_size=batch_size, channel=channel):
         faults += transcript.error is not None
+        if punctuator:
+            transcript = punctuator.punctuate_transcript(transcript)
         if subtitles:
             subtitles.add(transcript)
         elif output_format == "json":
@@ -128,6 +135,31 @@ def transcribe(
         raise UserError(
             f"{faults:,} of the recordings could not be transcribed. {fate}; the warnings say why."
         )
+
+
+def punctuate(
+    model: Model,
+    file: Annotated[str, Argument(metavar="[FILE]", help="Text; - is standard input.")] = "-",
+    batch_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="Lines in a batch. With 1, each is answered as it comes.")
+    ] = None,
+    device: Device = None,
+    devices: Devices = None,
+    precision: Precision = None,
+) -> None:
+    """Add punctuation and capitals to text, a line out for each line in."""
+    from halfstep.data.lines import STANDARD_INPUT, read_lines
+
+    punctuator = halfstep.load(
+        model,
+        device=device or "auto",
+        devices=devices or 1,
+        precision=precision or "fp32",
+        task="punctuation",
+    )
+    is_typed = file == STANDARD_INPUT and sys.stdin.isatty()
+    for line in punctuator.iter_punctuated(read_lines(file), batch_size=1 if is_typed else batch_size):
+        print(line, flush=True)
 
 
 def export(

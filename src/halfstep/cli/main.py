@@ -22,6 +22,7 @@ for command in (
     training.check,
     inference.evaluate,
     inference.transcribe,
+    inference.punctuate,
     language.generate,
     report.report,
     training.average,

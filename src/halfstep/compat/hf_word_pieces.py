@@ -19,7 +19,9 @@ def read_word_pieces(path: Path) -> WordPieces:
     folder = path if path.is_dir() else path.parent
     settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
     names = (FILE, "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
-    file = next((folder / name for name in names if (folder / name).is_file()), path) if path.is_dir() else path
+    file = (
+        next((folder / name for name in names if (folder / name).is_file()), path) if path.is_dir() else path
+    )
     if not file.is_file():
         raise UserError(f"{path} holds no tokenizer ({', '.join(names)}). Save the model's tokenizer there.")
     try:

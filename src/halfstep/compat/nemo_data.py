@@ -65,6 +65,10 @@ _IGNORED = {
     "val_dl_idx test_dl_idx": "the plain metrics cover all the sets, and each set also has its own",
     "seed shard_seed": "random draws follow the run's seed",
 }
+_PUNCTUATION_METRICS = {
+    **{f"val_punct_{name}": f"val_{name}" for name in ("f1", "precision", "recall")},
+    "val_capit_f1": "val_capital_f1",
+}
 _LIMITS = {"min_duration": "min_duration", "max_duration": "max_duration", "max_utts": "max_clips"}
 
 
@@ -88,6 +92,8 @@ def monitor_for(monitor: str, val_block: Block) -> str:
 
     A name that is not NeMo's comes back as it is.
     """
+    if monitor in _PUNCTUATION_METRICS:
+        return _PUNCTUATION_METRICS[monitor]
     translation = val_block.translation
     manifests = translation.setting("data.val.manifests", [])
     metric = re.fullmatch(r"(.*)val_(wer|cer|loss)", monitor)

@@ -9,7 +9,7 @@ from halfstep.errors import UserError
 # Each kind, the keys that give it away, and a pattern for the names of its classes. The first match wins.
 _OTHER_KINDS = (
     ("a transducer (RNN-T or TDT) model", "joint", "RNNT"),
-    ("a punctuation and capitalization model", "punct_head capit_head", "Punctuation"),
+    ("a punctuation and capitalization model outside a .nemo file", "punct_head capit_head", "Punctuation"),
     (
         "a Megatron model other than the pre-training of a GPT",
         "encoder_seq_length tensor_model_parallel_size",

@@ -44,7 +44,9 @@ def is_punctuation(document: Document) -> bool:
 
 
 def head_settings(section: Mapping[str, Any]) -> dict[str, Any]:
-    return {ours: section[name] for names, ours in _HEAD_KEYS.items() for name in names.split() if name in section}
+    return {
+        ours: section[name] for names, ours in _HEAD_KEYS.items() for name in names.split() if name in section
+    }
 
 
 def translate_punctuation(root: Block, model: Block) -> dict[str, Block]:
@@ -75,7 +77,11 @@ def translate_punctuation(root: Block, model: Block) -> dict[str, Block]:
 
 def _translate_encoder(model: Block) -> None:
     """As in NeMo, an encoder with a config of its own starts from random weights."""
-    translation, encoder, tokenizer = model.translation, model.child("language_model"), model.child("tokenizer")
+    translation, encoder, tokenizer = (
+        model.translation,
+        model.child("language_model"),
+        model.child("tokenizer"),
+    )
     encoder.refuse_if_on({"lm_checkpoint nemo_file": "an encoder in NeMo's format (give --init MODEL)"})
     tokenizer.refuse_if_on({"tokenizer_model special_tokens": "tokenizers other than Hugging Face's"})
     if translation.is_fine_tuning:
@@ -88,7 +94,9 @@ def _translate_encoder(model: Block) -> None:
     if file := encoder.get("config_file", str):
         encoder.overrule("config", "config_file takes its place")
         if not (own := hf_folder.read_json(Path(source := file).expanduser())):
-            encoder.refuse("config_file", f"{file} does not exist or is empty. Give the encoder's JSON config.")
+            encoder.refuse(
+                "config_file", f"{file} does not exist or is empty. Give the encoder's JSON config."
+            )
     if own:
         kind = next((kind for kind in ("distilbert", "roberta") if kind in str(name)), "bert")
         sizes = hf_bert.encoder_config({"model_type": kind} | own, source)
@@ -110,7 +118,9 @@ def _translate_labels(model: Block, common: Block) -> None:
     model.ignore("class_labels capit_label_ids", _LABELS_IGNORED["capit_label_ids label_vocab_dir"])
     common.ignore_all(_LABELS_IGNORED | _LOADING_IGNORED)
     if common.get("pad_label", str, "O") != "O":
-        common.refuse("pad_label", "the label for nothing must be the letter O. Write that in the label files.")
+        common.refuse(
+            "pad_label", "the label for nothing must be the letter O. Write that in the label files."
+        )
     for block in (model, common):
         if marks := [label for label in block.get("punct_label_ids", dict[str, int], {}) if label != "O"]:
             block.put("labels.marks", marks, "punct_label_ids")

@@ -37,7 +37,9 @@ def read_nemo_punctuation(path: Path) -> PunctuationModel:
         settings = _encoder_settings(saved)
         encoder = hf_bert.encoder_config(settings, f"{path} (the encoder's config)")
         heads = {ours: head_settings(document.get(f"{theirs}_head") or {}) for theirs, ours in HEADS.items()}
-        config = validate(PunctuationModelConfig, {"encoder": encoder, "mark_token": "first", **heads}, document)
+        config = validate(
+            PunctuationModelConfig, {"encoder": encoder, "mark_token": "first", **heads}, document
+        )
         marks, cases = (_labels(saved, name) for name in HEADS)
         pieces, state = _word_pieces(saved, settings), saved.read_weights()
     if pieces.size > encoder.vocabulary_size:
@@ -104,7 +106,9 @@ def _labels(saved: SavedModel, head: str) -> list[str]:
     elif text := _file(saved, f"class_labels.{head}_labels_file", f"{head}_label_ids.csv"):
         labels = text.split()
     else:
-        raise UserError(f"{saved.path} has no {head}_label_ids. Save the model again after setting up its data.")
+        raise UserError(
+            f"{saved.path} has no {head}_label_ids. Save the model again after setting up its data."
+        )
     return ["" if label == none else str(label) for label in labels]
 
 

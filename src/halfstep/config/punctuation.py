@@ -60,7 +60,9 @@ class WindowConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.stride < 1:
-            raise ValueError(f"two margins of {self.margin} leave nothing of {self.tokens} tokens; lower them")
+            raise ValueError(
+                f"two margins of {self.margin} leave nothing of {self.tokens} tokens; lower them"
+            )
         return self
 
     @property

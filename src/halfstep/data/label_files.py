@@ -97,7 +97,9 @@ def write_pair(passages: Sequence[Passage], text: Path, labels: Path) -> None:
             words = passage.words if passage.has_case else list(map(lowered, passage.words))
             cases = (UPPER if has_capital(word) else NONE for word in words)
             print(*map(lowered, words), file=lines)
-            print(*((mark or NONE) + case for mark, case in zip(passage.marks, cases, strict=True)), file=rows)
+            print(
+                *((mark or NONE) + case for mark, case in zip(passage.marks, cases, strict=True)), file=rows
+            )
             irregular += [f"{number}\t{n}\t{word}" for n, word in enumerate(words, 1) if not is_regular(word)]
     _spellings_beside(str(text)).unlink(missing_ok=True)
     if irregular:
@@ -144,7 +146,9 @@ def read_word_table(path: str, lines: Iterable[str]) -> list[Passage]:
             if gaps in passages:
                 passages[gaps].marks[-1] = passages[gaps].marks[-1] or _NAMED_MARKS[row[0]]
     if faults:
-        raise UserError(f"{path}: each line needs a word and one of {', '.join(_NAMED_MARKS)}.{listed(faults)}")
+        raise UserError(
+            f"{path}: each line needs a word and one of {', '.join(_NAMED_MARKS)}.{listed(faults)}"
+        )
     if wordless:
         note(f"{path}: {counted(wordless, 'label')} without a word go to the word before, if that has none")
     return list(passages.values())

@@ -49,11 +49,17 @@ class Text:
             passage.marks[:] = [changes.get(mark, mark) for mark in passage.marks]
         if changes:
             told = [f"{counts[old]:,} {old} as {new or 'no mark'}" for old, new in changes.items()]
-            note(f"the marks are {' '.join(filter(None, marks))}, so others count so: {'; '.join(told)}{remedy}")
+            note(
+                f"the marks are {' '.join(filter(None, marks))}, so others count so: {'; '.join(told)}{remedy}"
+            )
 
 
 def read_text(
-    files: Sequence[str], split: str, marks: str = "", label_files: Sequence[str] = (), most: int | None = None
+    files: Sequence[str],
+    split: str,
+    marks: str = "",
+    label_files: Sequence[str] = (),
+    most: int | None = None,
 ) -> Text:
     """`split` picks the pair of files in a folder. `marks` are looked for beside the usual ones."""
     text = Text()
@@ -64,7 +70,9 @@ def read_text(
             beside = Path(path).with_name(Path(path).name.replace("text", "labels", 1))
             remedy = f"Put its labels in {beside}" if beside != Path(path) else "Give punctuated text"
             lack = "no punctuation marks" if passages else "no words"
-            raise UserError(f"{labels or path} holds {lack}, so there is nothing to learn or score. {remedy}.")
+            raise UserError(
+                f"{labels or path} holds {lack}, so there is nothing to learn or score. {remedy}."
+            )
         has_case = _shows_case(passages)
         for passage in passages:
             passage.has_case &= has_case

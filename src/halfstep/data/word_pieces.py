@@ -34,7 +34,9 @@ class WordPieces:
     def encode(self, words: Sequence[str]) -> tuple[Integers, Integers]:
         """All the words' tokens, and the bounds of each word among them. Each has at least one."""
         numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
-        encoded = self.tokenizer.encode_batch([self.prefix + word for word in numbers], add_special_tokens=False)
+        encoded = self.tokenizer.encode_batch(
+            [self.prefix + word for word in numbers], add_special_tokens=False
+        )
         distinct = [each.ids or [self.unknown] for each in encoded]
         table = np.array([token for tokens in distinct for token in tokens], np.int64)
         sizes = np.array([len(tokens) for tokens in distinct], np.int64)

@@ -16,6 +16,7 @@ _LINGER_SECONDS = 0.5
 _COLUMNS_READ_PER_SECOND = 17
 _LONGEST_PAUSE_SECONDS = 1.5
 """No cue stays up through a longer one."""
+_TITLE = re.compile(r"(Mr|Mrs|Ms|Dr|Prof|St)\.")
 _SENTENCE_END = re.compile(r"""[.?!…。？！؟۔।॥።။។]["'”’»）)」』]*$""")
 _CLAUSE_END = re.compile(r"""[,;:—–，、；：،؛]["'”’»）)」』]*$""")
 
@@ -94,7 +95,7 @@ def _fitted(unit: _Unit) -> Iterator[_Unit]:
 
 def _break_cost(before: _Unit, after: _Unit) -> float:
     """From 2 inside what may be a word, to below 0 after a sentence or a pause, where a break is welcome."""
-    is_end = before.ends_stretch or _SENTENCE_END.search(before.text)
+    is_end = before.ends_stretch or (_SENTENCE_END.search(before.text) and not _TITLE.fullmatch(before.text))
     mark = 1.75 if is_end else 0.75 if _CLAUSE_END.search(before.text) else 0 if after.space else -1
     return 1 - mark - 1.5 * min(max(after.start - before.end, 0) / 0.5, 1) ** 0.5
 

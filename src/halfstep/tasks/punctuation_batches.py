@@ -105,7 +105,9 @@ class TextLoader:
         repeats = np.ones(len(self.examples), np.int64)
         for mark, times in self.split.repeat.items() if isinstance(self.split, TrainTextSplit) else ():
             if mark in marks:
-                has_it = np.logical_or.reduceat(self.stream.labels[0] == marks.index(mark), self.examples[:, 1])
+                has_it = np.logical_or.reduceat(
+                    self.stream.labels[0] == marks.index(mark), self.examples[:, 1]
+                )
                 if has_it.mean() < 0.5:  # repeating most of the text would only make an epoch longer
                     repeats = np.maximum(repeats, times * has_it)
         return repeats
@@ -119,7 +121,10 @@ class TextLoader:
             "limit": limit * trainer.devices if isinstance(limit, int) else limit,
         }
         if isinstance(split, TrainTextSplit):
-            common |= {"shuffle": split.shuffle, "micro_batches_per_step": trainer.devices * trainer.accumulate}
+            common |= {
+                "shuffle": split.shuffle,
+                "micro_batches_per_step": trainer.devices * trainer.accumulate,
+            }
         if split.batch_tokens:
             return FilledPlan(**common, budget=Budget(self.sizes, split.batch_tokens))
         return BatchPlan(**common)
@@ -177,7 +182,11 @@ class TextLoader:
         left = 0
         for (index, span), chance in zip(parts, rng.random(len(parts)), strict=True):
             line, size = self.examples.item(index, 0), span.stop - span.start
-            if chance >= share or not stream.is_whole[line] or size < stream.starts[line + 1] - stream.starts[line]:
+            if (
+                chance >= share
+                or not stream.is_whole[line]
+                or size < stream.starts[line + 1] - stream.starts[line]
+            ):
                 inputs.append([(index, span)])
                 continue
             if size > left:

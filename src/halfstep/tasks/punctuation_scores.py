@@ -43,7 +43,9 @@ def report(marks: Confusion, cases: Confusion, labels: Sequence[str]) -> dict[st
     }
     tables = {"marks": (marks, ["", *written])} | ({"case": (cases, ["", CAPITAL])} if cases else {})
     scores["confusion"] = {
-        name: {right or NO_LABEL: {given or NO_LABEL: counts[right, given] for given in all_} for right in all_}
+        name: {
+            right or NO_LABEL: {given or NO_LABEL: counts[right, given] for given in all_} for right in all_
+        }
         for name, (counts, all_) in tables.items()
     }
     return scores | {"words": marks.total()}
@@ -54,7 +56,9 @@ def describe(scores: dict[str, Any]) -> str:
     rows = [["", "precision", "recall", "F1", "count"]]
     for label, support in scores["support"].items():
         if support is not None:
-            rows.append([label, *(f"{scores[name][label]:.3f}" for name in Rates._fields[:3]), f"{support:,}"])
+            rows.append(
+                [label, *(f"{scores[name][label]:.3f}" for name in Rates._fields[:3]), f"{support:,}"]
+            )
     tables = [rows]
     for table in scores["confusion"].values():
         counts = [[right, *(f"{count:,}" for count in row.values())] for right, row in table.items()]

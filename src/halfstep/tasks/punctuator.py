@@ -105,7 +105,9 @@ class Punctuator:
         is_literal, has_case = self._model.is_literal, True in self._model.capitals
         lines = [lowered(line) if has_case and is_all_capitals(line) else line for line in lines]
         split = [split_line(line, self.marks, at_spaces_only=is_literal) for line in lines]
-        inputs = [["".join(each[1:]) if is_literal else lowered(each.word) for each in line] for line in split]
+        inputs = [
+            ["".join(each[1:]) if is_literal else lowered(each.word) for each in line] for line in split
+        ]
         results = []
         for pieces, labels in zip(split, self._labels(inputs, batch_size), strict=True):
             marks = [mark * is_open for (mark, _), is_open in zip(labels, self._open(pieces), strict=True)]
@@ -146,7 +148,9 @@ class Punctuator:
         scores = torch.zeros(len(tokens), len(model.marks) + len(model.capitals))
         for batch in _batches(spans, batch_size, _BATCH_TOKENS[self._device.type]):
             for span, log_probs in zip(batch, self._log_probs(tokens, batch), strict=True):
-                scores[span.first : span.last] += log_probs[1 + span.first - span.start :][: span.last - span.first]
+                scores[span.first : span.last] += log_probs[1 + span.first - span.start :][
+                    : span.last - span.first
+                ]
         mark_places = bounds[1:] - 1 if self._network.config.mark_token == "last" else bounds[:-1]
         marks = scores[mark_places, : len(model.marks)].argmax(1).tolist()
         cases = scores[bounds[:-1], len(model.marks) :].argmax(1).tolist()
