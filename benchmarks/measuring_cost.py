@@ -67,9 +67,8 @@ def main() -> None:
     step, outside = statistics.mean(bare[START_UP_STEPS:]), statistics.mean(around[START_UP_STEPS:])
     inside = phases.call_count / total * seconds_for_a_phase()
     print(f"a step: {1000 * step:.1f} ms")
-    print(
-        f"added: {1000 * outside:.2f} ms around it, {1000 * inside:.2f} ms in it: {(outside + inside) / step:.2%}"
-    )
+    share = (outside + inside) / step
+    print(f"added: {1000 * outside:.2f} ms around it, {1000 * inside:.2f} ms in it: {share:.2%}")
     once = sum(around[:START_UP_STEPS]) - START_UP_STEPS * outside
     print(f"once (the largest batch, reading the profiled step, and the advice): {once:.2f} s")
 

@@ -34,7 +34,7 @@ def test_healthy_measurements_get_no_advice():
             advice.too_many_threads(healthy, 4, 2, 2, 1.3),
             advice.small_batches(healthy, BATCH, 1, 0.85),
             # Twice the time for twice the work, and a process without any.
-            advice.slow_process([cost(compute=0.45, flops=5e8), healthy, cost(compute=0, flops=0)], "abc"),
+            advice.slow_process([cost(compute=0.45, flops=5e8), healthy, cost(compute=0, flops=0)], "abc", 3),
             advice.validating_too_often(healthy, 3, 1, 400),
             advice.saving_too_often(healthy, 5, 6000, "minutes", 10),
         ]
@@ -48,7 +48,7 @@ def test_each_finding_has_its_cost_and_its_cure():
         advice.slow_precision(cost(), "fp16", "fp32", 0.25),
         advice.too_many_threads(cost(), 32, 2, 2, 0.5),
         advice.small_batches(cost(), BATCH, 8, 0.5),
-        advice.slow_process([cost(compute=0.3), cost(compute=0.3), cost()], ["a", "a", "b"]),
+        advice.slow_process([cost(compute=0.3), cost(compute=0.3), cost()], ["a", "a", "b"], 3),
         advice.validating_too_often(cost(), 0.9, 0.1, 10),
         advice.saving_too_often(cost(), 0.1, 1, "output.save_every_steps", 1),
     ]
@@ -63,6 +63,13 @@ def test_each_finding_has_its_cost_and_its_cure():
         ("checkpoints", 0.5, "output.save_every_steps=50"),
     ]
     assert "process 2 on b" in found[5].text
+
+
+def test_fewer_devices_are_advised_only_where_they_are_faster():
+    costs = [cost(), *[cost(compute=0.55)] * 7]
+    assert advice.slow_process(costs, "a" * 8, 8).cure == ""  # 7 devices would take two turns
+    found = advice.slow_process(costs, "a" * 8, 56)
+    assert found.cure == "--devices 7" and "CUDA_VISIBLE_DEVICES" in found.text
 
 
 @given(st.floats(1e-4, 100), st.floats(1e-4, 100), st.integers(1, 1000))

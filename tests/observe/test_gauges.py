@@ -1,4 +1,5 @@
 import resource
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -49,3 +50,12 @@ def test_what_nvml_cannot_tell_is_left_out(gpus, monkeypatch, failing, left):
 
     monkeypatch.setattr(pynvml, failing, fail)
     assert list(Gauges(torch.device("cuda", 0)).read()) == ["peak_memory_bytes", *left]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems tell only the peak")
+def test_a_trial_is_no_part_of_the_peak():
+    gauges = Gauges(torch.device("cpu"))
+    before = gauges.read()["peak_memory_bytes"]
+    torch.ones(before + 2**28, dtype=torch.uint8)
+    gauges.pass_over_peak()
+    assert gauges.read()["peak_memory_bytes"] < before + 2**27

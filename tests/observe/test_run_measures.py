@@ -85,11 +85,29 @@ def test_precisions_are_compared_on_the_same_batches(profile, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["profile-fp32", "profile-fp64"]
 
 
-def test_without_randomness_two_precisions_have_nearly_the_same_loss(tones, tmp_path):
-    settings = ["model.features.dither=0", "model.encoder.blocks.1.dropout=0"]
+def test_dropout_is_no_part_of_the_difference_in_loss(tones, tmp_path):
     flags = dict(train=tones / "train.json", out=tmp_path, steps=1)
-    single, double = halfstep.profile(tones / "tiny.yaml", settings, compare=["fp32", "fp64"], **flags)
+    single, double = halfstep.profile(tones / "tiny.yaml", compare=["fp32", "fp64"], **flags)
     assert single.loss == pytest.approx(double.loss, rel=1e-4) and single.loss != double.loss
+
+
+@pytest.mark.parametrize("part", ["read_timeline", "module_ranges"])
+def test_a_run_outlives_its_profiler(train, monkeypatch, said, part):
+    monkeypatch.setattr(f"halfstep.observe.profile.recorder.{part}", lambda *_: 1 / 0)
+    assert train(max_steps=2, profile_step=2).model.is_dir()
+    assert said.text.count("the profiler failed (ZeroDivisionError") == 1
+
+
+def test_a_step_beyond_the_run_is_not_waited_for(train, said):
+    assert (train(max_steps=2, profile_step=9).folder / "profile").is_dir()
+    assert "step 9 cannot be profiled" in said.text
+
+
+def test_the_report_tells_an_early_stop_from_an_interruption(train):
+    stopped = train("trainer.early_stop={patience: 1, min_gain: 100}", val_every=1)
+    assert "Stopped early after 2 steps" in (stopped.folder / "report.html").read_text()
+    interrupted = train("trainer.max_time=0.001", out="other")
+    assert "Running or stopped at step 1 of 8" in (interrupted.folder / "report.html").read_text()
 
 
 def test_the_printed_profile_has_all_its_parts(profile):

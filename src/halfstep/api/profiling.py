@@ -94,8 +94,9 @@ def _profile_steps(
     """At a learning rate of 0, which costs the same and leaves every precision the same weights."""
     trainer, world = steps.trainer, steps.world
     utilization = Utilization(world.device, trainer.precision.dtype, world.is_first)
-    for _ in range(2):  # the first allocates, and the loader gets ahead meanwhile
-        steps.make(0.0)
+    (gauges := Gauges(world.device)).pass_over_peak()
+    loss = _loss_without_noise(steps)  # this step allocates, and the loader gets ahead meanwhile
+    steps.make(0.0)
     timed = _timed_steps(steps, count)
     profiler = Profiler(trainer.model, world.device)
     with nvtx_ranges(trainer.model) if nsight else profiler.recording():
@@ -104,7 +105,7 @@ def _profile_steps(
     if found := profiler.result(1):
         utilization.learn_from(found, recorded.cost.own_flops)
     metrics = cost.metrics(steps.task.size_unit, world.size)
-    metrics |= utilization.metrics(metrics["tflops"]) | Gauges(world.device).read()
+    metrics |= utilization.metrics(metrics["tflops"]) | gauges.read()
     checkup = Checkup(steps, prepared.outline)
     advice = checkup.examine_steps(cost, metrics.get("mfu"), recorded.micro_batches)
     advice += checkup.examine_pauses(cost, _time_pauses(steps, prepared, metrics, folder.parent))
@@ -123,7 +124,7 @@ def _profile_steps(
         mfu=metrics.pop("mfu", None),
         peak_tflops=utilization.peak.flops and utilization.peak.flops / 1e12,
         peak_source=utilization.peak.source,
-        loss=sum(step.result.loss for step in timed) / len(timed),
+        loss=loss,
         phases={name: cost.phases.get(name, 0.0) / cost.steps for name in PHASES},
         top_ops=found.ops[:10] if found else [],
         modules=found.modules if found else [],
@@ -131,6 +132,19 @@ def _profile_steps(
         metrics=metrics,
         folder=folder,
     )
+
+
+def _loss_without_noise(steps: Steps[Any]) -> float:
+    """Of one step. Dropout's masks differ between types, and would drown the difference that a type makes."""
+    trainer = steps.trainer
+    noisy = [module for module in trainer.model.modules() if module.training and module not in trainer.norms]
+    for module in noisy:
+        module.training = False
+    try:
+        return steps.make(0.0).result.loss
+    finally:
+        for module in noisy:
+            module.training = True
 
 
 def _timed_steps(steps: Steps[Any], count: int | None) -> list[Step[Any]]:

@@ -80,9 +80,9 @@ def profile(
         print_json({"runs": [dataclasses.asdict(run) for run in runs]})
     else:
         console = Console(
-            markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 100
+            markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 120
         )
-        for part in summary(runs):
+        for part in summary(runs, console.width):
             console.line()
             console.print(part, soft_wrap=isinstance(part, str))
 

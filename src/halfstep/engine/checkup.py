@@ -43,7 +43,7 @@ class Checkup(Generic[Batch]):
         found = [advice.starved(cost, self.steps.workers)]
         if self.world.grid.is_split:  # no process can rehearse alone, or be done without
             return list(filter(None, found))
-        found.append(advice.slow_process(costs, hosts))
+        found.append(advice.slow_process(costs, hosts, self.trainer.task.train.plan.micro_batches_per_step))
         if micro := next((micro for micro in micro_batches if micro.count), None):
             busy_mfu = (mfu or 0) * cost.seconds / advice.compute_seconds(cost) if is_thorough else 1
             found.append(self._other_precision(cost, micro))

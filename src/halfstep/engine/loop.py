@@ -50,6 +50,7 @@ class Loop(Generic[Batch]):
                 self._step()
                 self._validate_and_save(stop)
             self._write_model()
+        self.journal.record.is_finished = self._is_finished
         return self._is_finished
 
     @property

@@ -10,7 +10,7 @@ from typing import Generic
 from halfstep.engine.checkup import Checkup
 from halfstep.engine.outline import Outline
 from halfstep.engine.steps import Step, Steps
-from halfstep.messages import say
+from halfstep.messages import say, warn
 from halfstep.observe.advice import advice_line
 from halfstep.observe.gauges import Gauges
 from halfstep.observe.journal import Journal
@@ -37,6 +37,10 @@ class Meter(Generic[Batch]):
         self._examined: Cost | None = None
         self._pauses: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=5))
         self._profiled = self.config.profile_step
+        if self._profiled and not self.first <= self._profiled <= self.last:
+            if self._profiled > self.last:
+                warn(f"step {self._profiled:,} cannot be profiled, as the run ends with step {self.last:,}")
+            self._profiled = None
         if self._profiled is None:  # a GPU's launches stay slower once it has been profiled
             self._profiled = min(done + 2, self.last) if self.world.device.type == "cpu" else self.last
 
@@ -82,11 +86,14 @@ class Meter(Generic[Batch]):
         is_ready = is_last or cost.steps >= _ENOUGH_STEPS or cost.seconds > _ENOUGH_SECONDS
         if any(self.world.gather_numbers(is_ready)[0]):
             self._examined = cost
+            self.journal.record.advice = []  # an earlier start's may no longer hold
             tflops = cost.metrics("size", self.world.size)["tflops"]
             say(f"speed: {self._utilization.describe(tflops)}")
             mfu = self._utilization.metrics(tflops).get("mfu")
             is_long = (self.last - self.first) * cost.step_seconds > _SHORT_RUN_SECONDS
+            self._gauges.read()
             self._tell(self._checkup.examine_steps(cost, mfu, step.micro_batches, is_thorough=is_long))
+            self._gauges.pass_over_peak()
             self._examine_pauses()
 
     def _examine_pauses(self) -> None:

@@ -36,6 +36,12 @@ def has_slow_blas() -> bool:
 
 
 @functools.cache
+def release_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(ctypes.c_size_t(2**62))  # the heap keeps its addresses, and their huge pages
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from giving each step's activations back, only to fault every page in again."""
     if platform.libc_ver()[0] != "glibc":

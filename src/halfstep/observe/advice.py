@@ -33,7 +33,8 @@ class BatchSetting:
 
 
 def advice_line(finding: Finding) -> str:
-    return f"advice: {finding.text} Cost: {finding.cost:.0%} of the time. Add: {finding.cure}"
+    cure = f" Add: {finding.cure}" if finding.cure else ""
+    return f"advice: {finding.text} Cost: {finding.cost:.0%} of the time.{cure}"
 
 
 def compute_seconds(cost: Cost) -> float:
@@ -103,8 +104,8 @@ def small_batches(cost: Cost, setting: BatchSetting, accumulate: int, time_ratio
     return Finding("batch", text, share, cure)
 
 
-def slow_process(costs: Sequence[Cost], hosts: Sequence[str]) -> Finding | None:
-    """By time for each FLOP, since micro-batches differ."""
+def slow_process(costs: Sequence[Cost], hosts: Sequence[str], micro_batches: int) -> Finding | None:
+    """By time for each FLOP, since micro-batches differ. `micro_batches` are those of a step."""
     paces = {
         rank: compute_seconds(cost) / cost.own_flops for rank, cost in enumerate(costs) if cost.own_flops
     }
@@ -116,9 +117,13 @@ def slow_process(costs: Sequence[Cost], hosts: Sequence[str]) -> Finding | None:
         return None
     text = (
         f"process {slowest} on {hosts[slowest]} takes {1 / ratio:.1f} times as long as the others for the "
-        "same work, and they wait for it. Free its device from other work, or do without it."
+        "same work, and they wait for it. Free its device from other work"
     )
-    return Finding("slow-process", text, share, f"--devices {len(costs) - 1}")
+    turns, turns_without = (math.ceil(micro_batches / count) for count in (len(costs), len(costs) - 1))
+    if turns_without * ratio >= turns:  # the others would take longer over its share
+        return Finding("slow-process", f"{text}, or replace it.", share, "")
+    how = "" if slowest == len(costs) - 1 else " (leave it out of CUDA_VISIBLE_DEVICES, or out of the job)"
+    return Finding("slow-process", f"{text}, or do without it{how}.", share, f"--devices {len(costs) - 1}")
 
 
 def validating_too_often(cost: Cost, validation: float, checkpoint: float, every: float) -> Finding | None:

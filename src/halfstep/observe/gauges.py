@@ -5,14 +5,18 @@ import resource
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import pynvml
 import torch
+
+from halfstep.kernels import machine
 
 
 class Gauges:
     def __init__(self, device: torch.device) -> None:
         self._device, self._gpu = device, None
+        self._peak = self._passed_over = 0
         if device.type == "cuda":
             # NVML numbers the GPUs in its own way, and ignores CUDA_VISIBLE_DEVICES.
             with suppress(pynvml.NVMLError):
@@ -22,9 +26,8 @@ class Gauges:
 
     def read(self) -> dict[str, float]:
         """What NVML cannot tell is left out."""
-        is_cuda = self._device.type == "cuda"
-        peak = torch.cuda.max_memory_allocated(self._device) if is_cuda else _peak_resident_bytes()
-        values: dict[str, float] = {"peak_memory_bytes": peak}
+        self._peak = max(self._peak, self._memory())
+        values: dict[str, float] = {"peak_memory_bytes": self._peak}
         if self._gpu is not None:
             with suppress(pynvml.NVMLError):
                 values["gpu_utilization"] = pynvml.nvmlDeviceGetUtilizationRates(self._gpu).gpu / 100
@@ -32,10 +35,25 @@ class Gauges:
                 values["gpu_power_watts"] = pynvml.nvmlDeviceGetPowerUsage(self._gpu) / 1000
         return values
 
+    def pass_over_peak(self) -> None:
+        """Leave out what was reached since the last reading, as by a trial that is no part of the run."""
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+        elif (reached := _resident_bytes("HWM")) > self._peak:
+            self._passed_over = reached
+            machine.release_freed_memory()
 
-def _peak_resident_bytes() -> int:
+    def _memory(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        # Training keeps the memory that it frees, so the present size is close to its own peak.
+        return peak if (peak := _resident_bytes("HWM")) > self._passed_over else _resident_bytes("RSS")
+
+
+def _resident_bytes(kind: Literal["HWM", "RSS"]) -> int:
+    """The most so far, or the present size. Other systems than Linux tell only the former."""
     # On Linux, `ru_maxrss` starts at the size of the process that launched this one.
     with suppress(OSError):
-        if found := re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes()):
+        if found := re.search(rf"Vm{kind}:\s*(\d+) kB".encode(), Path("/proc/self/status").read_bytes()):
             return int(found[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

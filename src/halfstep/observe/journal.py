@@ -25,6 +25,7 @@ class Journal:
     def __init__(self, folder: Path | None, config: TrainingConfig, record: RunRecord) -> None:
         """With no folder, as in all processes but the first, it writes nothing."""
         self.folder, self.record = folder, record
+        record.is_finished = False
         self.seconds: Counter[str] = Counter()
         self._faults: set[str] = set()
         self._sinks: list[MetricLog | WandbSink] = []
@@ -42,7 +43,7 @@ class Journal:
             if record.step and (earlier := read_record(folder)):
                 self.seconds.update(earlier.seconds)
                 self._began -= sum(earlier.seconds.values())
-                for name in ("top_ops", "profiled_step", "examples", "examples_step"):
+                for name in ("top_ops", "profiled_step", "examples", "examples_step", "advice"):
                     setattr(record, name, getattr(earlier, name))
 
     def write(self, step: int, metrics: Mapping[str, float]) -> None:

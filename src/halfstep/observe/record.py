@@ -24,7 +24,7 @@ class Finding:
     cost: float
     """A share of the run's time, from 0 to 1."""
     cure: str
-    """The override or flag to add, as typed on the command line."""
+    """The override or flag to add, as typed on the command line. Empty if none would help."""
 
 
 @dataclass
@@ -39,6 +39,8 @@ class RunRecord:
     global_batch: int = 0
     step: int = 0
     total_steps: int = 0
+    is_finished: bool | None = None
+    """True once its model is written, also after an early stop."""
     peak_tflops: float | None = None
     peak_source: str = ""
     """A phrase such as "the vendor's dense bf16 figure" or "measured"."""

@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import nn
 from torch.autograd import profiler
 
 from halfstep.kernels import work
-from halfstep.messages import note
+from halfstep.messages import note, warn
 from halfstep.observe.profile.modules import folded_names, module_ranges
 from halfstep.observe.profile.result import Profile
 from halfstep.observe.profile.timeline import RECORDING, read_timeline
@@ -49,19 +49,32 @@ class Profiler:
             yield
             return
         os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT)
-        kineto = profiler.profile(
-            use_kineto=True, use_device="cuda" if self._is_cuda else None, record_shapes=True
-        )
+        opened = ExitStack()
         self._wait()
-        with (
-            module_ranges(self._model, self._is_cuda),
-            work.marking(),
-            kineto,
-            profiler.record_function(RECORDING),
-        ):
+        with self._never_fatal():
+            opened.enter_context(module_ranges(self._model, self._is_cuda))
+            opened.enter_context(work.marking())
+            device = "cuda" if self._is_cuda else None
+            kineto = profiler.profile(use_kineto=True, use_device=device, record_shapes=True)
+            opened.enter_context(kineto)
+            opened.enter_context(profiler.record_function(RECORDING))
+        try:
             yield
             self._wait()
-        self._recordings.append(kineto.kineto_results)
+        finally:
+            with self._never_fatal():
+                opened.close()
+        if self._recordings is not None:
+            self._recordings.append(kineto.kineto_results)
+
+    @contextmanager
+    def _never_fatal(self) -> Iterator[None]:
+        """A run is worth more than its profile."""
+        try:
+            yield
+        except Exception as error:
+            self._recordings = None
+            warn(f"there is no profile, as the profiler failed ({type(error).__name__}: {error})")
 
     def _wait(self) -> None:
         if self._is_cuda:
@@ -69,6 +82,11 @@ class Profiler:
 
     def result(self, steps: int) -> Profile | None:
         """Of all that was recorded since the last result. None if nothing could be, of which a note tells."""
+        with self._never_fatal():
+            return self._read(steps)
+        return None
+
+    def _read(self, steps: int) -> Profile | None:
         recordings, self._recordings = self._recordings or [], []
         spans = [span for each in recordings for span in read_timeline(each.events(), self._is_cuda)]
         if not spans:

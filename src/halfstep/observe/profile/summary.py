@@ -31,6 +31,7 @@ class ProfiledRun:
     speed: str
     """Those four in words."""
     loss: float
+    """Of the first step, without dropout."""
     phases: dict[str, float]
     top_ops: list[Op]
     modules: list[ModuleTime]
@@ -40,17 +41,17 @@ class ProfiledRun:
     folder: Path
 
 
-def summary(runs: Sequence[ProfiledRun]) -> Iterator[RenderableType]:
+def summary(runs: Sequence[ProfiledRun], width: int) -> Iterator[RenderableType]:
     for run in runs:
         lines = [f"{run.precision}: {run.flops_per_step / 1e9:,.2f} GFLOP a step, {run.speed}"]
         if "recomputed_tflops" in run.metrics:
-            recomputed, padding = run.metrics["recomputed_tflops"], run.metrics["padding_share"]
+            recomputed, padding = run.metrics["recomputed_tflops"] / run.tflops, run.metrics["padding_share"]
             lines.append(
-                f"Not counted: {recomputed:.2g} TFLOPS recomputed, and {padding:.0%} of the work on padding"
+                f"Not counted: {recomputed:.0%} more that is recomputed, and {padding:.0%} on padding"
             )
         yield "\n".join(lines)
         if run.top_ops:
-            yield op_cells(run.top_ops).for_terminal()
+            yield op_cells(run.top_ops).shortened(1, width).for_terminal()
             yield module_cells([each for each in run.modules if each.share >= 0.01]).for_terminal()
     yield _side_by_side(runs).for_terminal()
     for run in runs:
@@ -71,8 +72,9 @@ def _side_by_side(runs: Sequence[ProfiledRun]) -> Cells:
         return [each for cell in cells for each in (cell, "")]
 
     rows = [[name, *times([run.phases[name] for run in runs])] for name in PHASES]
+    rows.append(["other", *times([run.step_seconds - sum(run.phases.values()) for run in runs])])
     rows.append(["whole step", *times([run.step_seconds for run in runs])])
-    rows.append(["loss", *singles([f"{run.loss:.6g}" for run in runs])])
+    rows.append(["loss, no dropout", *singles([f"{run.loss:.6g}" for run in runs])])
     if others := runs[1:]:
         first = runs[0]
         rows.append(

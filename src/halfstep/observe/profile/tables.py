@@ -14,7 +14,7 @@ from rich.text import Text
 
 from halfstep.observe.profile.rows import ModuleTime, Op
 
-WIDTH = 100
+_LEAST_WIDTH = 12
 
 
 @dataclass(frozen=True)
@@ -25,16 +25,24 @@ class Cells:
     words: int
     """So many columns at the left hold words, and the others numbers."""
 
+    def shortened(self, column: int, width: int) -> "Cells":
+        """To fit the width, that column's names lose their beginnings, which say the least."""
+        widths = [max(map(len, each)) for each in zip(self.header, *self.rows, strict=True)]
+        room = max(width - sum(widths) - len(widths) + 1 + widths[column], _LEAST_WIDTH)
+        rows = [list(row) for row in self.rows]
+        for row in rows:
+            if len(row[column]) > room:
+                row[column] = "…" + row[column][1 - room :]
+        return dataclasses.replace(self, rows=rows)
+
     def for_terminal(self) -> Table:
-        """Names that would make it too wide go on in the next line, so that a log file loses nothing."""
+        """Names that would make it too wide go on in the next line."""
         table = Table(title=self.title, title_justify="left", box=box.SIMPLE_HEAD, show_edge=False, padding=0)
-        widths = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
-        while sum(widths) + len(widths) - 1 > WIDTH:
-            widths[widths.index(max(widths))] -= 1
-        for number, (name, width) in enumerate(zip(self.header, widths, strict=True)):
+        for number, name in enumerate(self.header):
             is_words = number < self.words
-            justify = "left" if is_words else "right"
-            table.add_column(name, justify=justify, max_width=width, overflow="fold", no_wrap=not is_words)  # type: ignore[arg-type]
+            table.add_column(
+                name, justify="left" if is_words else "right", overflow="fold", no_wrap=not is_words
+            )
         for row in self.rows:
             table.add_row(*map(Text, row))
         return table

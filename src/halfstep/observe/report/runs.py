@@ -92,7 +92,9 @@ def _read_run(folder: Path, label: str) -> Run:
         run.record = found or run.record
     except UserError as error:
         run.notes.append(f"The time breakdown, operations, advice and examples are missing: {error}")
-    if run.record.total_steps:
+    if run.record.is_finished is not None:
+        run.is_finished = run.record.is_finished
+    elif run.record.total_steps:
         run.is_finished = run.step >= run.record.total_steps
 
     with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):

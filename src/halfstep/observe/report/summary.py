@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from halfstep.messages import counted
+from halfstep.observe.profile.summary import PHASES
 from halfstep.observe.report.numbers import brief, duration, memory, percent, prefixed
 from halfstep.observe.report.quantities import meaning, quantity, rank
 from halfstep.observe.report.runs import Run
@@ -22,6 +23,8 @@ class Figure(NamedTuple):
 
 
 def progress(run: Run) -> str:
+    if run.is_finished and run.step < run.record.total_steps:
+        return f"Stopped early after {counted(run.step, 'step')}"
     if run.is_finished:
         return f"Finished after {counted(run.step, 'step')}" if run.step else "Finished"
     total = f" of {run.record.total_steps:,}" if run.record.total_steps else ""
@@ -93,7 +96,8 @@ def _speeds(run: Run) -> Iterator[tuple[str, Figure]]:
 def phases(run: Run) -> list[tuple[str, float, float]]:
     """The name, seconds and share of each phase that took any time."""
     spent = {name: seconds for name, seconds in run.record.seconds.items() if 0 < seconds < np.inf}
-    return [(name, seconds, seconds / sum(spent.values())) for name, seconds in spent.items()]
+    names = [name for name in dict.fromkeys([*PHASES, *spent]) if name in spent]
+    return [(name, spent[name], spent[name] / sum(spent.values())) for name in names]
 
 
 def side_by_side(columns: Sequence[Mapping[str, T]]) -> dict[str, list[T | None]]:
