@@ -52,14 +52,14 @@ def own_config(tones, *overrides):
 
 
 @cache
-def _clips(tones):
-    split = SpeechSplit(manifests=[str(tones / "train.json")])
+def _clips(folder):
+    split = SpeechSplit(manifests=[str(folder / "train.json")], max_clips=3)
     return open_split(split, name="train", sample_rate=16000, spelling=str, workers=0, need_text=False)
 
 
-def task_and_batch(config, tones, step=0):
-    """The batch is three clips of different lengths."""
-    task = PretrainingTask(config, _clips(tones), None, None)
+def task_and_batch(config, folder, step=0):
+    """The batch is the first three clips of the folder's train.json, which differ in length."""
+    task = PretrainingTask(config, _clips(folder), None, None)
     initialize(task.model, seed=0)
     batch = task.train.load(Draw([0, 1, 2], seed=5, step=step))
     assert len(set(batch.lengths)) > 1

@@ -9,6 +9,7 @@ from pretraining_kit import loss_and_gradients, task_and_batch
 import halfstep
 from halfstep.compat.configs import load_config
 from halfstep.config.document import lookup, walk
+from halfstep.config.wav2vec2 import WaveformConfig
 from halfstep.errors import UserError
 from halfstep.models.pretraining import PretrainingNetwork
 
@@ -133,6 +134,21 @@ def test_the_file_and_the_recipes_have_the_sizes_of_transformers_models(large):
         )
     sources = ("wav2vec2-base", "wav2vec2-large", large)
     assert [parameters(load_config(source).config) for source in sources] == [base, big, big]
+
+
+@pytest.mark.parametrize("mode", ["default", "layer_norm"])
+def test_quiet_audio_does_not_start_out_collapsed(mode, large, shared):
+    layers = "conv_feature_encoder.conv_feature_layers=[[64,10,5],[64,8,8],[64,8,8]]"
+    settings = overrides(SMALL, layers, f"{Q}latent_vars=320 conv_feature_encoder.extractor_mode={mode}")
+    config, perplexities = load_config(large, settings).config, []
+    for features in (config.model.features, WaveformConfig(normalize=False)):
+        each = config.model_copy(update={"model": config.model.model_copy(update={"features": features})})
+        task, batch = task_and_batch(each, shared / "data/an4")
+        task.model.eval()
+        metrics = task.summarize(task.score(batch).sums)
+        perplexities.append(metrics["code_perplexity"])
+    assert perplexities[0] > 14
+    assert ("set model.features.normalize" in str(task.review([metrics]))) == (mode == "layer_norm")
 
 
 def test_absent_keys_have_nemos_defaults(tmp_path, said):

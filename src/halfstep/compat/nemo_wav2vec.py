@@ -27,7 +27,6 @@ def translate_wav2vec(model: Block) -> None:
     rate = rates.get("sample_rate", PositiveInt, model.get("sample_rate", PositiveInt, 16000))
     rates.put("model.features.sample_rate", rate, "sample_rate")
     model.derived("sample_rate", rate, rates.spelling("sample_rate"))
-    model.translation.put("model.features.normalize", False)
 
     _translate_extractor(model.child("conv_feature_encoder"))
     width = _translate_transformer(model.child("transformer_encoder"))
@@ -58,6 +57,8 @@ def _translate_extractor(block: Block) -> None:
     section = f"{_ENCODER}.extractor"
     norm = block.choose("extractor_mode", {"default": "group", "layer_norm": "layer"}, "default")
     block.put(f"{section}.norm", norm, "extractor_mode")
+    # Beside a quiet wave the first layer's biases are so large that every frame would get the same code.
+    block.put("model.features.normalize", norm == "layer", "extractor_mode")
     block.copy(section, {"conv_bias": "bias"})
     rows = block.get("conv_feature_layers", list[list[PositiveInt]])
     if any(len(row) != 3 for row in rows or []):

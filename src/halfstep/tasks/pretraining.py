@@ -123,21 +123,26 @@ class PretrainingTask:
 
     def _collapse(self, metrics: Metrics, frames: float = math.inf) -> str | None:
         """A few `frames` cannot use many codes, however healthy the codebook."""
-        quantizer, spelling = self.config.model.watched_quantizer, self.config.spelling
-        remedy = f"Start again with a lower {spelling('optimizer.lr')}, a longer warm-up or a larger batch"
-        if quantizer:
-            remedy += f", or raise {spelling('objective.diversity_weight')}"
-            if metrics["code_perplexity"] < quantizer.groups * min(quantizer.codes, frames) ** (1 / 3):
-                return (
-                    f"the codebook has collapsed: its perplexity is {metrics['code_perplexity']:.1f} of "
-                    f"{quantizer.groups * quantizer.codes:,}, so the loss means little. {remedy}."
-                )
-        if metrics["tie_share"] > _MOST_TIES:
-            return (
+        book, used = self.config.model.watched_quantizer, metrics.get("code_perplexity", math.inf)
+        if book and used < book.groups * min(book.codes, frames) ** (1 / 3):
+            sign = f"the codebook has collapsed: its perplexity is {used:.1f} of {book.groups * book.codes:,}"
+        elif metrics["tie_share"] > _MOST_TIES:
+            sign = (
                 f"the targets have collapsed within clips: {metrics['tie_share']:.0%} of the masked frames "
-                f"have a negative that equals their target, so the loss means little. {remedy}."
+                "have a negative that equals their target"
             )
-        return None
+        else:
+            return None
+        return f"{sign}, so the loss means little. {self._remedy()}."
+
+    def _remedy(self) -> str:
+        model, spelling = self.config.model, self.config.spelling
+        text = f"Start again with a lower {spelling('optimizer.lr')}, a longer warm-up or a larger batch"
+        if model.watched_quantizer:
+            text += f", or raise {spelling('objective.diversity_weight')}"
+        if model.encoder.extractor.norm == "layer" and not model.features.normalize:
+            text += ". If the audio is quiet, set model.features.normalize=true"
+        return text
 
     def save(self, folder: Path) -> None:
         write_model(folder, {"task": TASK, "model": self.config.model.model_dump(mode="json")}, self.model)
