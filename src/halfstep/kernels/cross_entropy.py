@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.kernels import native
 from halfstep.kernels.linear import linear, linear_gradients
 
 IGNORED = -1
@@ -28,18 +29,34 @@ def linear_cross_entropy(
 
 def _statistics(logits: Tensor, columns: Tensor, real: int) -> tuple[Tensor, Tensor]:
     """Each row's log-sum-exp, and its logit in that column if the column is a real one."""
-    exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    picked = exact.gather(1, columns.clamp(0, exact.shape[1] - 1)[:, None])[:, 0]
-    return exact[:, :real].logsumexp(1), picked.where((columns >= 0) & (columns < real), 0)
+    exact = torch.promote_types(logits.dtype, torch.float32)
+    picked = logits.gather(1, columns.clamp(0, logits.shape[1] - 1)[:, None])[:, 0].to(exact)
+    totals = _log_sum_exp(logits, real) if native.handles(logits) else logits[:, :real].to(exact).logsumexp(1)
+    return totals, picked.where((columns >= 0) & (columns < real), 0)
 
 
 def _to_gradient(logits: Tensor, columns: Tensor, real: int, totals: Tensor) -> Tensor:
     """Probabilities, less one at the target. A total of infinity gives a row of zeros."""
+    if native.handles(logits):
+        _softmax_gradient(logits, totals.contiguous(), columns.contiguous(), real)
+        return logits
     logits[:, real:] = -torch.inf
     grad = logits.to(totals.dtype).sub_(totals[:, None]).exp_()
     is_here = ((columns >= 0) & (columns < real)).to(grad.dtype)
     grad.scatter_add_(1, columns.clamp(0, grad.shape[1] - 1)[:, None], -is_here[:, None])
     return grad.to(logits.dtype)
+
+
+@native.operator(flops=native.no_products)
+def _log_sum_exp(logits: Tensor, real: int) -> Tensor:
+    totals = torch.empty(len(logits), dtype=torch.float32)
+    native.call("softmax_rows", logits, totals, None, *logits.shape, real, logits.dtype == torch.bfloat16)
+    return totals
+
+
+@native.operator("logits", flops=native.no_products)
+def _softmax_gradient(logits: Tensor, totals: Tensor, columns: Tensor, real: int) -> None:
+    native.call("softmax_rows", logits, totals, columns, *logits.shape, real, logits.dtype == torch.bfloat16)
 
 
 class _LinearCrossEntropy(torch.autograd.Function):

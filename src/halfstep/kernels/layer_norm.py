@@ -26,11 +26,11 @@ class Branch:
 
 
 def add_and_norm(
-    stream: Tensor, branch: Branch | None, weight: Tensor, bias: Tensor, eps: float, dtype: torch.dtype
+    stream: Tensor, branch: Branch | None, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The sum, and its layer norm in `dtype`."""
+    """The sum, and its layer norm in `dtype`; without a bias, its RMSNorm."""
     kinds = {dtype, dtype if branch is None else branch.x.dtype}
-    exact = [stream, weight, bias, *([] if branch is None or branch.bias is None else [branch.bias])]
+    exact = [each for each in (stream, weight, bias, branch.bias if branch else None) if each is not None]
     is_exact = all(each.dtype == torch.float32 and each.shape[-1] == stream.shape[1] for each in exact)
     if native.handles(stream) and is_exact and kinds <= {torch.float32, torch.bfloat16}:
         if branch is None:
@@ -39,6 +39,8 @@ def add_and_norm(
         settings = (eps, float(branch.gain), float(branch.rate), draw_seed() if branch.rate else 0, dtype)
         return _AddAndNorm.apply(settings, stream, branch.x, branch.bias, weight, bias)
     stream = stream if branch is None else branch.added_to(stream)
+    if bias is None:
+        return stream, F.rms_norm(stream, weight.shape, weight, eps).to(dtype)
     return stream, F.layer_norm(stream, weight.shape, weight, bias, eps).to(dtype)
 
 
@@ -52,7 +54,7 @@ def _add_and_norm(
     branch: Tensor | None,
     branch_bias: Tensor | None,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     eps: float,
     gain: float,
     rate: float,
@@ -78,6 +80,7 @@ def _add_and_norm_backward(
     gain: float,
     rate: float,
     seed: int,
+    is_centred: bool,
 ) -> tuple[Tensor, Tensor]:
     parts = min(len(total) // 128 + 1, 16)  # must not depend on the threads
     stream_grad, column_grads = torch.empty_like(total), total.new_zeros(parts, 3, total.shape[1])
@@ -91,6 +94,7 @@ def _add_and_norm_backward(
         rate,
         seed,
         *_is_bf16(branch_grad, normed_grad),
+        is_centred,
     )
     return stream_grad, column_grads.sum(0)
 
@@ -103,7 +107,8 @@ class _AddAndNorm(torch.autograd.Function):
         stream, branch, branch_bias, weight, bias = (
             None if each is None else each.contiguous() for each in tensors
         )
-        assert stream is not None and weight is not None and bias is not None
+        assert stream is not None and weight is not None
+        ctx.is_centred = bias is not None
         normed, statistics, *total = _add_and_norm(stream, branch, branch_bias, weight, bias, *settings)
         out = total[0] if total else stream.view_as(stream)
         ctx.save_for_backward(out, statistics, weight)
@@ -117,8 +122,9 @@ class _AddAndNorm(torch.autograd.Function):
         branch_grad = None if ctx.branch_dtype is None else torch.empty_like(total, dtype=ctx.branch_dtype)
         sum_grad = None if sum_grad is None else sum_grad.contiguous()
         normed_grad = torch.zeros_like(total) if normed_grad is None else normed_grad.contiguous()
+        settings = (*ctx.settings[1:4], ctx.is_centred)
         stream_grad, columns = _add_and_norm_backward(
-            sum_grad, normed_grad, total, statistics, weight, branch_grad, *ctx.settings[1:4]
+            sum_grad, normed_grad, total, statistics, weight, branch_grad, *settings
         )
         return (
             None,
@@ -126,5 +132,5 @@ class _AddAndNorm(torch.autograd.Function):
             branch_grad,
             columns[2] if ctx.needs_input_grad[3] else None,
             columns[0],
-            columns[1],
+            columns[1] if ctx.is_centred else None,
         )

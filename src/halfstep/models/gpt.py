@@ -17,11 +17,12 @@ from halfstep.config.gpt import GptConfig
 from halfstep.kernels.cross_entropy import Combine, linear_cross_entropy
 from halfstep.kernels.dropout import dropout
 from halfstep.kernels.gating import gated
+from halfstep.kernels.heads import split_heads
 from halfstep.kernels.layer_norm import Branch, add_and_norm
 from halfstep.kernels.layout import PackedLayout
 from halfstep.kernels.linear import linear
 from halfstep.models.gpt_splitting import GptSplitting
-from halfstep.nn.causal import KeyValueCache, causal_attention, rotation, split_heads
+from halfstep.nn.causal import KeyValueCache, causal_attention, rotation
 from halfstep.nn.weights import Linear, Weighted, module_list
 
 EMBEDDING, HEAD = "embedding.tokens.weight", "output.head.weight"
@@ -91,12 +92,12 @@ class Norm(nn.Module):
 
     def forward(self, stream: Tensor, branch: Branch | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The stream with the branch added, and its norm in `dtype`."""
-        if self.bias is not None and stream.dtype == self.weight.dtype:
+        if stream.dtype == self.weight.dtype:
             return add_and_norm(stream, branch, self.weight, self.bias, self.eps, dtype)
         stream = stream if branch is None else branch.added_to(stream).to(stream.dtype)
         weight = self.weight.to(stream.dtype)
         if self.bias is None:
-            return stream, F.rms_norm(stream, weight.shape, weight, self.eps).to(dtype)
+            return stream, F.rms_norm(stream, weight.shape, weight, self.eps)
         return stream, F.layer_norm(stream, weight.shape, weight, self.bias.to(stream.dtype), self.eps)
 
 
@@ -122,13 +123,15 @@ class Attention(Part):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         qkv = linear(x, self.qkv.weight, self._bias()) if self.training else self.qkv(x)
-        q, k, v = split_heads(qkv.unflatten(1, (-1, *self.group_shape)), context.turns)
+        grouped = qkv.unflatten(1, (-1, *self.group_shape))
         if context.caches:
+            q, k, v = split_heads(grouped, context.turns)
             if (cache := context.caches[self.number]).filled:
                 return self.out(cache.extend(q, k, v, context.positions))
             cache.start(k, v, context.layout, context.positions)
         rate = self.seeded(self.config.attention_dropout, context, "attention")
-        return self.out(causal_attention(q, k, v, context.layout, context.length, context.mask, rate))
+        x = causal_attention(grouped, context.turns, context.layout, context.length, context.mask, rate)
+        return self.out(x)
 
     def _bias(self) -> Tensor | None:
         """The softmax cancels what is added to all keys alike, so its gradient would be rounding noise."""

@@ -8,6 +8,7 @@ from halfstep.config.conformer import AttentionContext
 from halfstep.config.gpt import GptConfig
 from halfstep.kernels import native
 from halfstep.kernels.attention import attention
+from halfstep.kernels.heads import by_role, split_heads
 from halfstep.kernels.layout import PackedLayout
 
 _CAUSAL = AttentionContext(right=0)
@@ -21,39 +22,21 @@ def rotation(positions: Tensor, config: GptConfig, dtype: torch.dtype) -> Tensor
     return torch.stack([angles.cos(), angles.sin()])
 
 
-def _rotated(x: Tensor, turns: Tensor) -> Tensor:
-    """Of [tokens, heads, size]. Channel i is paired with channel i + pairs."""
-    (cos, sin), pairs = turns[:, :, None], turns.shape[2]
-    first, second, rest = x.split([pairs, pairs, x.shape[2] - 2 * pairs], dim=2)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2).to(x.dtype)
-
-
-def split_heads(qkv: Tensor, turns: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """[tokens, groups, queries + 2, size] -> queries, keys and values, each [tokens, its heads, size]."""
-    q, k, v = (part.flatten(1, 2) for part in qkv.split([qkv.shape[2] - 2, 1, 1], dim=2))
-    return (q, k, v) if turns is None else (_rotated(q, turns), _rotated(k, turns), v)
-
-
 def causal_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    grouped: Tensor,
+    turns: Tensor | None,
     layout: PackedLayout,
     length: int | None,
     mask: Tensor | None,
     rate: float,
 ) -> Tensor:
-    """-> [tokens, heads × size]. With a `length`, that and any `mask` can stand for the layout."""
-    heads, groups = q.shape[1], k.shape[1]
-    if length and not native.handles(q):
-        q, k, v = (each.unflatten(0, (-1, length)).transpose(1, 2) for each in (q, k, v))
-        out = F.scaled_dot_product_attention(
-            q, k, v, mask, rate, is_causal=mask is None, enable_gqa=groups < heads
-        )
-        return out.transpose(1, 2).flatten(2).flatten(0, 1)
-    if groups < heads:
-        k, v = (each.repeat_interleave(heads // groups, dim=1) for each in (k, v))
-    return attention(torch.stack([q, k, v], dim=1).flatten(1), layout, heads, _CAUSAL, None, rate)
+    """Grouped heads -> [tokens, heads × size]. A `length`, with any `mask`, can stand for the layout."""
+    queries = grouped.shape[2] - 2
+    if not length or native.handles(grouped):
+        return attention(by_role(grouped, turns), layout, grouped.shape[1] * queries, _CAUSAL, None, rate)
+    q, k, v = (each.unflatten(0, (-1, length)).transpose(1, 2) for each in split_heads(grouped, turns))
+    out = F.scaled_dot_product_attention(q, k, v, mask, rate, is_causal=mask is None, enable_gqa=queries > 1)
+    return out.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
 class KeyValueCache:

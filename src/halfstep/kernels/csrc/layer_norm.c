@@ -1,6 +1,7 @@
 // The joint between two parts of a Transformer or Conformer layer, in one pass:
 //     sum = stream + gain * dropout(branch + branch_bias);  normed = layer_norm(sum)
 // The stream and the sum are fp32. Without a branch, the sum is the stream.
+// Without a bias this is RMSNorm, which takes no mean away.
 #include <math.h>
 
 #include "dropout.h"
@@ -38,7 +39,7 @@ static void forward_task(const void *context, int64_t index, void *scratch) {
             }
             total += value;
         );
-        const float mean = sum_of(total) / job.width;
+        const float mean = job.bias ? sum_of(total) / job.width : 0;
         FOR_VECTORS(c, count, 0, job.width,
             vec centred = first_lanes(count, load(sum, row + c, count, false) - mean, 0);
             squares += centred * centred;
@@ -47,7 +48,8 @@ static void forward_task(const void *context, int64_t index, void *scratch) {
         job.statistics[2 * t] = mean, job.statistics[2 * t + 1] = scale;
         FOR_VECTORS(c, count, 0, job.width,
             vec unit = (load(sum, row + c, count, false) - mean) * scale;
-            vec normed = unit * load(job.weight, c, count, false) + load(job.bias, c, count, false);
+            vec normed = unit * load(job.weight, c, count, false);
+            if (job.bias) normed += load(job.bias, c, count, false);
             store(job.normed, row + c, count, job.normed_bf16, normed);
         );
     }
@@ -72,7 +74,7 @@ typedef struct {
     int64_t rows, width, parts;
     float gain;
     Dropout dropout;
-    bool branch_bf16, normed_bf16;
+    bool branch_bf16, normed_bf16, is_centred;
 } BackwardJob;
 
 static void backward_task(const void *context, int64_t part, void *scratch) {
@@ -93,7 +95,8 @@ static void backward_task(const void *context, int64_t part, void *scratch) {
             total += grad;
             along_unit += grad * unit;
         );
-        const float mean_grad = sum_of(total) / job.width, slope = sum_of(along_unit) / job.width;
+        const float mean_grad = job.is_centred ? sum_of(total) / job.width : 0;
+        const float slope = sum_of(along_unit) / job.width;
         FOR_VECTORS(c, count, 0, job.width,
             vec grad = load(job.normed_grad, row + c, count, job.normed_bf16) * load(job.weight, c, count, false);
             grad = (grad - mean_grad - (load(job.sum, row + c, count, false) - mean) * (scale * slope)) * scale;
@@ -112,8 +115,8 @@ EXPORT int add_and_norm_backward(const float *sum_grad, const void *normed_grad,
                                  const float *statistics, const float *weight,
                                  float *stream_grad, void *branch_grad, float *column_grads,
                                  int64_t rows, int64_t width, int64_t parts, double gain, double dropout, int64_t seed,
-                                 int64_t branch_bf16, int64_t normed_bf16) {
+                                 int64_t branch_bf16, int64_t normed_bf16, int64_t is_centred) {
     BackwardJob job = {sum_grad, normed_grad, sum, statistics, weight, stream_grad, branch_grad, column_grads,
-                       rows, width, parts, gain, make_dropout(dropout, seed), branch_bf16, normed_bf16};
+                       rows, width, parts, gain, make_dropout(dropout, seed), branch_bf16, normed_bf16, is_centred};
     return run_tasks(backward_task, &job, parts, 0);
 }
