@@ -1,10 +1,13 @@
 """Time limits, early stopping, going on from a named checkpoint, and averaging."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from helpers import assert_same_weights, metric_rows, weights_of
 
 import halfstep
+from halfstep.api.resuming import find_origin
 from halfstep.compat.configs import load_config
 from halfstep.config.training import TrainerConfig
 from halfstep.tasks.ctc import CtcTask
@@ -171,3 +174,58 @@ def test_the_command_line_of_nemo_1_keeps_its_global_batch(shared, said):
     assert (found.problems, found.global_batch, found.steps) == ([], 256, 5 * 4)
     assert "trainer.max_epochs ends the run after 20 steps, before trainer.max_steps" in said.text
     assert load_config(config, overrides).config.trainer.val_every_steps == 1000
+    assert "validation comes after every 1,000 steps" in said.text and "multiplies" not in said.text
+
+
+def test_accumulation_that_would_change_the_global_batch_draws_a_warning(tones, said):
+    halfstep.check(tones / "tiny.yaml", ["trainer.devices=8"], devices=2, accumulate=4)
+    assert "an accumulation of 4 multiplies the global batch" in said.text and "the same" not in said.text
+    assert halfstep.check("librispeech-quartznet", batch_size=16, accumulate=2).global_batch == 32
+    assert "--accumulate replaces the config's data.train.global_batch=256" in said.text
+
+
+def test_the_remedy_for_a_large_batch_keeps_a_stated_global_batch(train, monkeypatch):
+    monkeypatch.setattr("halfstep.tasks.ctc.CtcTask.loss", Mock(side_effect=MemoryError))
+    with pytest.raises(halfstep.UserError, match=r"--batch-size 2 --accumulate 2\."):
+        train()
+    with pytest.raises(halfstep.UserError, match=r"--batch-size 2\."):
+        train("data.train.global_batch=8", out="stated")
+
+
+@pytest.mark.parametrize("layout", [["trainer.devices=2"], ["trainer.devices=2", "trainer.accumulate=2"]])
+def test_a_run_that_resumes_with_fewer_devices_in_its_config_keeps_its_global_batch(train, said, layout):
+    train("trainer.devices=4", "trainer.max_time=0.001", max_steps=3)
+    assert_same_weights(
+        train(*layout, max_steps=3).model, train("trainer.devices=4", max_steps=3, out="b").model
+    )
+    assert "differ" not in said.text
+
+
+def test_a_changed_global_batch_is_reported(train, said):
+    train(max_steps=1)
+    train(max_steps=2, accumulate=3)
+    assert "the global batch was 4 and is now 12" in said.text
+
+
+def test_nemo_versions_have_their_own_folders_and_their_last_checkpoint_is_found(shared, tmp_path):
+    overrides = [f"exp_manager.exp_dir={tmp_path}", "exp_manager.name=x", "+exp_manager.version=lr01"]
+    path = shared / "nemo/configs/nvidia/quartznet_15x5.yaml"
+    config = load_config(path, [*overrides, "+exp_manager.resume_if_exists=true"]).config
+    (folder := tmp_path / "x/lr01/checkpoints").mkdir(parents=True)
+    for name in ("x--epoch=8-last.ckpt", "x--epoch=9-last.ckpt", "x--epoch=9-last-unfinished"):
+        (folder / name).touch()
+    origin = find_origin(config, None)
+    assert origin.foreign_checkpoint == folder / "x--epoch=8-last.ckpt"
+    assert origin.folder.path == tmp_path / "x/lr01/1"
+
+
+def test_the_epochs_of_tarred_lhotse_data_have_the_length_that_the_config_gives(shared):
+    overrides = ["+model.train_ds.use_lhotse=true", "model.train_ds.tarred_audio_filepaths=audio_0.tar"]
+    overrides += [
+        "model.train_ds.is_tarred=true",
+        "+trainer.limit_train_batches=1000",
+        "trainer.max_epochs=5",
+    ]
+    config = load_config(shared / "nemo/configs/nvidia/quartznet_15x5.yaml", overrides).config
+    assert (config.trainer.max_steps, config.trainer.max_epochs) == (5000, None)
+    assert (config.trainer.val_every_steps, config.data.train.limit_batches) == (1000, None)

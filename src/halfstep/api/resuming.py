@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from halfstep.compat.nemo_manager import last_checkpoint
 from halfstep.config.training import TrainingConfig
 from halfstep.engine.checkpoints import PROGRESS, Checkpoints, Progress, read_progress
 from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import UserError
+from halfstep.messages import say
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,11 @@ def find_origin(config: TrainingConfig, named: Origin | None) -> Origin:
     output = config.output
     origin = named or Origin.within(RunFolder.numbered(config, newest=output.resume))
     if not output.resume_from:
-        if output.resume and output.must_resume and not named and not origin.checkpoint:
+        is_missing = output.resume and not named and not origin.checkpoint
+        if is_missing and (foreign := last_checkpoint(origin.folder.path.parent)):
+            say(f"going on from NeMo's checkpoint {foreign}")
+            return Origin(origin.folder, foreign_checkpoint=foreign)
+        if is_missing and output.must_resume:
             key = config.spelling("output.must_resume")
             off = "false" if key == "output.must_resume" else "true"  # NeMo's key says the opposite
             raise UserError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, cast
 
 import torch
@@ -12,6 +12,7 @@ from halfstep.api.ctc_setup import CtcSetup
 from halfstep.api.flags import RunFlags, out_folder, settings_from
 from halfstep.api.language_setup import LanguageSetup
 from halfstep.api.launching import Request
+from halfstep.api.layout import report_layout, stated_global_batch
 from halfstep.api.pretraining_setup import PretrainingSetup
 from halfstep.api.punctuation_setup import PunctuationSetup
 from halfstep.api.resuming import Origin, find_origin
@@ -164,7 +165,7 @@ class Setup:
         if split_keys(self.config):
             check_sizes(self.config, self.own.model_without_data())
         self.grid = fit_grid(self.config, world.size)
-        self._report_layout(flags.get("devices"))
+        report_layout(self.config, loaded.document, flags, world, self.grid, self.device)
 
     def _replicas_found(self) -> int:
         if self.device.type == "cpu":
@@ -176,19 +177,9 @@ class Setup:
         )
         return max(found // (trainer.tensor_parallel * trainer.pipeline_parallel), 1)
 
-    def _report_layout(self, asked: int | None) -> None:
-        used, written = self.world.size, self.config.trainer.devices
-        if self.grid.is_split:
-            say(f"layout: {self.grid}")
-        if (replicas := self.grid.replicas) < written:
-            note(
-                f"the config's {written} devices are {replicas} here, taking the micro-batches in turn. The "
-                "global batch and the result are the same."
-            )
-        if asked and asked != used and self.world.place and self.world.place.launcher != "halfstep":
-            note(f"--devices has no effect: {self.world.place.launcher} started {used} processes")
-        elif asked and self.device.type == "cuda" and asked > torch.cuda.device_count():
-            note(f"--devices is {asked}, but there is only {counted(torch.cuda.device_count(), 'GPU')}")
+    def _batch(self) -> BatchSetting:
+        is_stated = bool(stated_global_batch(self.config.model_dump()))
+        return replace(self.own.batch_setting(), is_global_batch_stated=is_stated)
 
     def open_data(self) -> tuple[Task[Any], Outline]:
         task, remark = self.own.open_task()
@@ -199,13 +190,17 @@ class Setup:
         if origin.foreign_checkpoint:
             origin.progress.step, self._optimizer = self.own.read_foreign_state(task)
         if origin.progress.step > outline.total_steps > origin.folder.finished_step:
+            source = origin.foreign_checkpoint or self.config.output.resume_from
             raise UserError(
-                f"{origin.folder.path if origin.is_own else self.config.output.resume_from} has already made "
+                f"{origin.folder.path if origin.is_own else source} has already made "
                 f"{counted(origin.progress.step, 'step')}, more than the {outline.total_steps:,} asked for. "
                 "Raise --max-steps, or start another run."
             )
         most, grid = task.train.plan.micro_batches_per_step, self.grid
-        more_parts = "For the same global batch in more parts, lower --batch-size and raise --accumulate."
+        accumulate = self.config.trainer.accumulate
+        more_parts = (
+            f"For the same global batch in more parts, use {self._batch().in_more_parts(accumulate)}."
+        )
         if most < grid.replicas:
             idle = grid.size - most * grid.size // grid.replicas
             warn(
@@ -224,7 +219,7 @@ class Setup:
             self.own.fill_weights(task, self.precision.weight_dtype)
         read = StoredTensors if values else read_tensors
         optimizer = read(checkpoint / OPTIMIZER) if checkpoint else self._optimizer
-        workers, batch = loader_threads(device_type, self.own.workers), self.own.batch_setting()
+        workers, batch = loader_threads(device_type, self.own.workers), self._batch()
         return Prepared(
             task, outline, self.precision, device_type, workers, batch, optimizer, self.grid, values
         )

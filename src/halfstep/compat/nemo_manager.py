@@ -6,6 +6,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 
 from halfstep.compat.nemo_data import monitor_for
 from halfstep.compat.nemo_translation import OFF, SWITCHED_OFF, Block
+from halfstep.config.training import OutputConfig
 
 _REFUSED = {
     "create_ipl_epoch_stopper_callback": "stopping for pseudo-labelling",
@@ -13,7 +14,7 @@ _REFUSED = {
 }
 _OTHER_LOGGERS = ("mlflow", "dllogger", "clearml", "neptune")
 _IGNORED = {
-    "version use_datetime_version": "run folders are numbered; --out names one",
+    "use_datetime_version": "run folders are numbered; --out names one",
     "resume_past_end": "a finished run is never overwritten",
     "disable_validation_on_resume": "a resumed run validates at the same steps as an unbroken one",
     "create_checkpoint_callback": "checkpoints always go to the run's folder",
@@ -71,7 +72,19 @@ def _translate_folder(root: Block, manager: Block) -> None:
     if folder := manager.get("explicit_log_dir", str):
         manager.put("output.parent", str(Path(folder).parent), "explicit_log_dir")
         manager.put("name", Path(folder).name, "explicit_log_dir")
-        manager.overrule("exp_dir name", "explicit_log_dir takes its place")
+        manager.overrule("exp_dir name version", "explicit_log_dir takes its place")
+    elif (version := manager.take("version")) not in (None, ""):
+        setting = manager.translation.setting
+        parent = Path(setting("output.parent", OutputConfig().parent), setting("name", "run"))
+        manager.put("output.parent", str(parent), "exp_dir")
+        manager.put("name", str(version), "version")
+
+
+def last_checkpoint(experiment: Path) -> Path | None:
+    """The one from which NeMo would resume in this folder. It marks those that it did not write whole."""
+    found = experiment.glob("checkpoints/*last.ckpt")
+    whole = (path for path in found if not path.with_name(f"{path.stem}-unfinished").exists())
+    return max(whole, key=lambda path: path.stat().st_mtime, default=None)
 
 
 def _translate_resuming(manager: Block, trainer: Block) -> None:

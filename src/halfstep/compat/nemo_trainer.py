@@ -5,6 +5,7 @@ import math
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from halfstep.compat.nemo_translation import OFF, Block
+from halfstep.messages import counted
 
 _PRECISIONS = {
     **dict.fromkeys(["32", "32-true", "fp32"], "fp32"),
@@ -126,7 +127,14 @@ def _translate_validation(trainer: Block) -> None:
     epochs = trainer.get("check_val_every_n_epoch", PositiveInt, 1)
     if isinstance(interval, int) or interval > 1:  # a number of micro-batches on each device
         accumulate = max(trainer.translation.setting("trainer.accumulate", 1), 1)
-        trainer.put("trainer.val_every_steps", math.ceil(interval / accumulate), "val_check_interval")
+        trainer.put(
+            "trainer.val_every_steps", steps := math.ceil(interval / accumulate), "val_check_interval"
+        )
+        if trainer.is_overridden("val_check_interval"):
+            trainer.translation.notes.append(
+                f"{trainer.spelling('val_check_interval')} counts batches across epochs, so validation comes "
+                f"after every {counted(steps, 'step')}, and at the end"
+            )
         trainer.overrule("check_val_every_n_epoch", "val_check_interval counts batches across epochs")
     elif epochs > 1:
         trainer.put("trainer.val_every_epochs", epochs, "check_val_every_n_epoch")
@@ -146,7 +154,31 @@ def _translate_limits(trainer: Block, splits: dict[str, Block]) -> None:
         else:
             limit = trainer.take(names)
             trainer.put(key, None if isinstance(limit, float) and limit == 1 else limit, names)
+    if "train" in splits and not trial_batches:
+        _translate_endless_epochs(trainer, splits["train"])
     if trial_batches:
         trainer.overrule("max_steps max_epochs", "fast_dev_run takes its place")
         trainer.put("trainer.max_steps", trial_batches, "fast_dev_run")
         trainer.translation.settings.pop("trainer.max_epochs", None)
+
+
+def _translate_endless_epochs(trainer: Block, train: Block) -> None:
+    """Lhotse repeats tarred data without end, so that `limit_train_batches` is the length of an epoch."""
+    translation = trainer.translation
+    batches = translation.settings.get("data.train.limit_batches")
+    if train.peek("use_lhotse") in OFF or train.peek("tarred_audio_filepaths") in OFF:
+        return
+    if not isinstance(batches, int) or batches < 1:
+        return
+    settings, steps = translation.settings, math.ceil(batches / translation.setting("trainer.accumulate", 1))
+    del settings["data.train.limit_batches"]
+    if isinstance(epochs := settings.get("trainer.max_epochs"), int) and epochs > 0:
+        del settings["trainer.max_epochs"]
+        limit = settings.get("trainer.max_steps", epochs * steps)
+        settings["trainer.max_steps"] = min(limit, epochs * steps) if isinstance(limit, int) else limit
+    settings.setdefault(
+        "trainer.val_every_steps", math.ceil(steps * settings.get("trainer.val_every_epochs", 1))
+    )
+    translation.notes.append(
+        f"with Lhotse's tarred data, the config's epochs are {counted(steps, 'step')} each, as in NeMo"
+    )

@@ -94,6 +94,8 @@ def _number_in(path: str) -> int | None:
 
 def _shard_id(record: dict[str, Any], default: int | None = None) -> int | None:
     number = record.get("shard_id")
+    if isinstance(number, float) and number.is_integer():  # as pandas writes a column with gaps
+        number = int(number)
     if isinstance(number, str) and re.fullmatch(r"\d{1,9}", number):
         return int(number)
     return number if isinstance(number, int) and number >= 0 else default

@@ -10,7 +10,7 @@ from halfstep.engine.checkpoints import Progress
 from halfstep.engine.outline import Outline
 from halfstep.engine.precision import Precision
 from halfstep.errors import UserError
-from halfstep.messages import counted, listed, say, warn
+from halfstep.messages import counted, listed, note, say, warn
 from halfstep.tasks.task import Task
 
 Config = TypeVar("Config", bound=TrainingConfig)
@@ -28,12 +28,16 @@ _HARMLESS = (
 
 
 def resolve_devices(config: Config, progress: Progress, found: int) -> Config:
-    """`devices: -1` counts the devices found at the first start, so that the global batch is kept."""
-    if config.trainer.devices != -1:
+    """`devices: -1` counts the devices found at the first start, and a resumed run keeps its global batch."""
+    written, saved = config.trainer.devices, progress.settings.get("trainer", {}).get("devices")
+    changed = [key for key, _, _ in _differences(progress.settings, config.model_dump(mode="json"))]
+    is_regrouped = any(key == "trainer.accumulate" or "batch" in key for key in changed)
+    if written != -1 and (saved in (None, written) or is_regrouped):
         return config
-    trainer = config.trainer.model_copy(
-        update={"devices": progress.settings.get("trainer", {}).get("devices", found)}
-    )
+    if written != -1:
+        key = config.spelling("trainer.devices")
+        note(f"the run keeps the global batch that it had with {key}={saved}; only its layout changes")
+    trainer = config.trainer.model_copy(update={"devices": saved or found})
     return config.model_copy(update={"trainer": trainer})
 
 
@@ -44,6 +48,11 @@ def compare_settings(config: TrainingConfig, progress: Progress, run: Path) -> N
         for key, old, new in _differences(progress.settings, config.model_dump(mode="json"))
         if not _within_any(key, _HARMLESS)
     }
+    before, now = progress.settings.get("trainer", {}), config.trainer
+    if before.get("devices", 0) * before.get("accumulate", 0) == now.devices * now.accumulate:
+        changes = {
+            key: text for key, text in changes.items() if key not in ("trainer.devices", "trainer.accumulate")
+        }
     if fixed := [text for key, text in changes.items() if _within_any(key, _FIXED)]:
         raise UserError(f"{run} holds a run of another model. Give another --out, or undo:{listed(fixed, 8)}")
     if changes:
@@ -53,11 +62,18 @@ def compare_settings(config: TrainingConfig, progress: Progress, run: Path) -> N
 def carry_on(progress: Progress, outline: Outline, task: Task[Any], precision: Precision) -> None:
     """Note in `progress` what the run now is, and report how that differs from what it was."""
     fingerprints = {"train": task.train.fingerprint, "val": task.val.fingerprint if task.val else ""}
+    fingerprints["global_batch"] = size = f"{task.train.plan.global_batch:,}"
     if progress.step:
         say(f"resuming after step {progress.step:,}")
     if progress.fingerprints:  # which another toolkit's checkpoint lacks
         if fingerprints["train"] != progress.fingerprints["train"]:
             warn("the training data has changed, so some examples may be repeated or passed over.")
+        if (earlier := progress.fingerprints.get("global_batch", size)) != size:
+            warn(
+                f"the global batch was {earlier} and is now {size}, which makes it another run. Its step now "
+                f"lies in epoch {progress.step // outline.steps_per_epoch + 1:,}, so some examples may be "
+                "repeated or passed over."
+            )
         if fingerprints["val"] != progress.fingerprints["val"] and progress.validations:
             warn("the validation data has changed, so the choice of the best checkpoint starts afresh.")
             progress.validations.clear()

@@ -36,7 +36,7 @@ class Steps(Generic[Batch]):
         ahead = -(-plan.micro_batches_per_step // self.world.grid.replicas) + workers
         self._loaded = prefetched(self.task.train.load, draws, workers, ahead)
         self._clock = PhaseClock(self.world.device)
-        self._remedy = f"Use smaller ones with {batch.times(0.5)}, and more of them with --accumulate."
+        self._remedy = f"Use more and smaller ones: {batch.in_more_parts(trainer.config.accumulate)}."
 
     def make(self, lr: float, *, waits_for_device: bool = True) -> Step[Batch]:
         """Without `waits_for_device` a GPU may still be at work when this returns."""

@@ -27,6 +27,12 @@ class BatchSetting:
     key: str
     """`--batch-size `, or an override up to its `=`."""
     value: float
+    is_global_batch_stated: bool = False
+    """Then accumulation follows by itself, and `--accumulate` would change the run."""
+
+    def in_more_parts(self, accumulate: int) -> str:
+        """The flags for the same global batch in micro-batches of half the size."""
+        return self.times(0.5) + f" --accumulate {2 * accumulate}" * (not self.is_global_batch_stated)
 
     def times(self, factor: float) -> str:
         return f"{self.key}{max(math.floor(self.value * factor), 1)}"
@@ -90,7 +96,8 @@ def too_many_threads(cost: Cost, used: int, fewer: int, cores: int, time_ratio: 
 
 
 def small_batches(cost: Cost, setting: BatchSetting, accumulate: int, time_ratio: float) -> Finding | None:
-    keeps_steps = accumulate % LARGER == 0
+    is_divided = accumulate % LARGER == 0 and not setting.is_global_batch_stated
+    keeps_steps = is_divided or setting.is_global_batch_stated
     fewer_steps = 0 if keeps_steps else cost.phases.get("optimizer", 0) / cost.seconds * (1 - 1 / LARGER)
     if time_ratio > 1 - _WORTH_ANOTHER_RUN:
         return None
@@ -100,7 +107,7 @@ def small_batches(cost: Cost, setting: BatchSetting, accumulate: int, time_ratio
         f"the micro-batches are too small to fill the device: {LARGER} times as large, they get through "
         f"the data {1 / time_ratio:.1f} times as fast. Larger ones change what the run learns, a little."
     )
-    cure = setting.times(LARGER) + (f" --accumulate {accumulate // LARGER}" if keeps_steps else "")
+    cure = setting.times(LARGER) + (f" --accumulate {accumulate // LARGER}" if is_divided else "")
     return Finding("batch", text, share, cure)
 
 

@@ -72,7 +72,7 @@ class World:
                 f"{self.place.launcher} started more processes on a host than it has GPUs. Start one for "
                 "each GPU; the global batch stays the same."
             )
-        return dataclasses.replace(self, device=device, devices=dist.new_group(backend="nccl"))
+        return dataclasses.replace(self, device=device, devices=dist.new_group(None, TO_WAIT, "nccl"))
 
     def arranged(self, grid: Grid) -> "World":
         """After `on`. The group `ends` joins the first and the last stage, which may share a weight."""
