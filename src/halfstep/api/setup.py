@@ -129,7 +129,8 @@ class Prepared:
             means = f", {counted(torch.get_num_threads(), 'thread')}, {native.in_use()} kernels"
             each = f"{world.size} processes, each on " * (world.size > 1)
             say(f"device: {each}{device_name(world.device)}{means * (self.device_type == 'cpu')}")
-            yield world.arranged(self.grid)
+            yield (world := world.arranged(self.grid))
+            world.leave_groups()
 
 
 def count_parameters(model: nn.Module) -> int:

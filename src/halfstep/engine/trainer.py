@@ -167,10 +167,7 @@ class Trainer(Generic[Batch]):
         """Repeats a failed step to find where it first overflows, and in which examples, if it had any."""
         count = sum(self.world.of_replicas(self.world.gather(sum(micro.count for micro in micro_batches))))
         found = [each for share in self.world.gather(self._overflows(micro_batches, count)) for each in share]
-        # An overflow on a later stage reaches the earlier ones through their gradients.
-        place, sources = min(
-            found, key=lambda each: (each[0] is None, "the gradient" in (each[0] or "")), default=(None, [])
-        )
+        place, sources = min(found, key=lambda each: _lateness(each[0]), default=(None, []))
         return (place or "the norm of the gradient", sources) if found else None
 
     def _overflows(self, micro_batches: Sequence[Batch], count: float) -> list[tuple[str | None, list[str]]]:
@@ -245,3 +242,9 @@ class Trainer(Generic[Batch]):
             name, part = key.rsplit(":", 1)
             state[numbers[self.weights[name]]][part] = tensor
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": dict(state)})
+
+
+def _lateness(overflow: str | None) -> tuple[bool, ...]:
+    """An overflow in one process's weight spreads to the others' outputs, and from there to all gradients."""
+    place = overflow or ""
+    return not place, place.startswith("the gradient"), not place.startswith("the weight")

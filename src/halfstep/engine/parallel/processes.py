@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
@@ -26,26 +26,40 @@ _SECONDS_TO_FOLLOW = 5
 def run_in_processes(job: Callable[[World], Result], count: int) -> Result:
     """The first process's result. `job` and its result must pickle."""
     workers: list[subprocess.Popen[bytes]] = []
-    command = [sys.executable, "-P", "-m", "halfstep.engine.parallel.worker"]
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.TemporaryDirectory(prefix="halfstep-") as folder, ThreadPoolExecutor(count) as readers:
         try:
             with stop_requests() as stop:
                 for rank in range(count):
-                    workers.append(subprocess.Popen(command, stdin=-1, stdout=-1, env=environment, bufsize=0))
-                    place = Place(rank, count, rank, "127.0.0.1", Path(folder, "store").as_uri(), "halfstep")
-                    pickle.dump((place, folder, messages.logger.level, job), workers[-1].stdin)  # type: ignore[arg-type]
-                outcomes = _follow(workers, readers, stop)
+                    workers.append(start_worker(job, rank, count, folder))
+                outcomes = follow(workers, readers, stop)
         finally:
             statuses = [worker.poll() for worker in workers]
-            for worker in workers:
-                worker.kill()
-                worker.communicate()
+            end_workers(workers)
             messages.console.show_cursor()
-    return _result(outcomes, statuses, stop)
+    return result_of(outcomes, statuses, stop)
 
 
-def _follow(
+def start_worker(
+    job: Callable[[World], object], rank: int, count: int, folder: str, descriptors: Sequence[int] = ()
+) -> subprocess.Popen[bytes]:
+    """They meet in `folder`."""
+    command = [sys.executable, "-P", "-m", "halfstep.engine.parallel.worker"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    place = Place(rank, count, rank, "127.0.0.1", Path(folder, "store").as_uri(), "halfstep")
+    message = pickle.dumps((place, folder, messages.logger.level, job))
+    worker = subprocess.Popen(command, stdin=-1, stdout=-1, env=environment, bufsize=0, pass_fds=descriptors)
+    worker.stdin.write(message)  # type: ignore[union-attr]
+    return worker
+
+
+def end_workers(workers: list[subprocess.Popen[bytes]]) -> None:
+    for worker in workers:
+        worker.kill()
+    for worker in workers:
+        worker.communicate()
+
+
+def follow(
     workers: list[subprocess.Popen[bytes]], readers: ThreadPoolExecutor, stop: StopRequest
 ) -> list[Any]:
     """What the processes sent before they ended."""
@@ -65,7 +79,7 @@ def _follow(
     return [each.result() for each in outcomes if each.done() and each.result() is not None]
 
 
-def _result(outcomes: list[Any], statuses: list[int | None], stop: StopRequest) -> Any:
+def result_of(outcomes: list[Any], statuses: list[int | None], stop: StopRequest) -> Any:
     match outcomes:
         case [(result,), *_]:
             return result

@@ -90,6 +90,12 @@ class World:
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
         return dataclasses.replace(self, split=grid, groups=groups)
 
+    def leave_groups(self) -> None:
+        """Each has threads and connections, and a program may train more than once."""
+        self.gather(None)  # so that none is still in use
+        for group in self.groups.values():
+            dist.destroy_process_group(group)
+
     def share(self, items: Sequence[T]) -> Sequence[T]:
         """This process's part, which all processes of its replica get."""
         return items[self.grid.replica(self.rank) :: self.grid.replicas]

@@ -1,0 +1,78 @@
+"""A language model for inference whose layers are sliced over several processes."""
+
+import dataclasses
+import secrets
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from halfstep.engine.parallel.cores import cores_for_each, default_threads
+from halfstep.engine.parallel.grid import Grid, check_slices
+from halfstep.engine.parallel.split_model import SplitModel, Values
+from halfstep.engine.parallel.team import Team
+from halfstep.engine.parallel.world import World
+from halfstep.engine.precision import Precision, choose_device
+from halfstep.errors import UserError
+from halfstep.kernels import native
+from halfstep.messages import counted, note
+from halfstep.models.gpt import Gpt
+from halfstep.models.gpt_weights import without_values
+from halfstep.nn.weights import prepare
+from halfstep.tasks.generation import Choice, Sampling
+from halfstep.tasks.language import TrainedGpt
+from halfstep.tasks.language_batches import TokenBatch
+from halfstep.tasks.language_model import LanguageModel
+
+
+def slices_for(network: Gpt, device: torch.device, wanted: Any) -> int:
+    """As many as are wanted, or the most that the GPUs allow."""
+    if not isinstance(wanted, int) or wanted < 1:
+        raise UserError(f"devices is {wanted!r}. Give a whole number, 1 or more.")
+    check_slices(wanted, "--devices", dict(network.splitting.divided))
+    if device.type == "cpu" or wanted <= (found := torch.cuda.device_count()):
+        return wanted
+    count = max(count for count in range(1, found + 1) if wanted % count == 0)
+    note(f"{wanted} devices were asked for, but PyTorch finds {counted(found, 'GPU')}. Using {count}.")
+    return count
+
+
+class SlicedLanguageModel(LanguageModel):
+    """This process reads and writes the text, and holds no weights."""
+
+    def __init__(
+        self, whole: LanguageModel, read: Callable[[], TrainedGpt], device: torch.device, precision: Precision, count: int
+    ) -> None:
+        """`whole` is on the meta device. Each process calls `read`, and takes only its slices."""
+        super().__init__(whole.network, whole.tokenizer, whole.dtype)
+        self._team = Team(partial(_open_slice, read, device.type, precision), count)
+
+    def _continue(self, prompts: dict[int, list[int]], sampling: Sampling) -> Iterator[Choice]:
+        if sampling.seed is None:  # all must choose the same tokens
+            sampling = dataclasses.replace(sampling, seed=secrets.randbits(64))
+        return self._team.iterate("_continue", prompts, sampling)
+
+    def _logits(self, ids: list[int]) -> Tensor:
+        return self._team.call("_logits", ids)
+
+    def _summed_loss(self, batch: TokenBatch) -> float:
+        return self._team.call("_summed_loss", batch)
+
+
+class _Slice(LanguageModel):
+    def _logits(self, ids: list[int]) -> Tensor:
+        return super()._logits(ids).to("cpu", copy=True)
+
+
+def _open_slice(read: Callable[[], TrainedGpt], device_type: str, precision: Precision, world: World) -> _Slice:
+    world = world.on(choose_device("cpu") if device_type == "cpu" else torch.device(device_type))
+    torch.set_num_threads(default_threads(world, cores_for_each(world)))
+    trained = read()
+    network = without_values(trained.config, trained.tokenizer.size)
+    split = SplitModel(network, world.arranged(Grid(slices=world.size)), precision.weight_dtype)
+    split.fill(Values(trained.source, is_everywhere=True))
+    if native.handles(network.output.head.weight):
+        prepare(network, precision.dtype)
+    return _Slice(network, trained.tokenizer, precision.dtype)

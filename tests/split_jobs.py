@@ -1,0 +1,77 @@
+"""Work on split models for other processes, which import it from here."""
+
+from functools import partial
+from unittest.mock import patch
+
+import torch
+
+from halfstep import messages
+from halfstep.api.launching import Request
+from halfstep.api.profiling import _profile
+from halfstep.api.training import _train
+from halfstep.engine import split_trainer
+from halfstep.engine.parallel import gradient_sums
+from halfstep.engine.parallel.processes import run_in_processes
+from halfstep.engine.parallel.world import World
+from halfstep.engine.trainer import Trainer
+from halfstep.errors import TrainingError
+
+
+def train(request, world):
+    return _train(Request.of(*request), 0.0, world)
+
+
+def profile(request, world):
+    return _profile(Request.of(*request), [], 1, False, world)
+
+
+def train_with_overflow(name, spoilt, lasts, request, world):
+    """In step `spoilt`, the last process that holds a piece of this weight has infinities in it."""
+    numbers, step = iter(range(1, 100)), Trainer.step
+
+    def spoilt_step(trainer, *arguments):
+        holders = world.gather(name in trainer.weights)
+        if next(numbers) != spoilt or not holders[world.rank] or any(holders[world.rank + 1 :]):
+            return step(trainer, *arguments)
+        piece = trainer.weights[name].detach()
+        before = piece.clone()
+        piece.fill_(torch.inf)
+        result = step(trainer, *arguments)
+        if not lasts:
+            piece.copy_(before)
+        return result
+
+    with patch.object(Trainer, "step", spoilt_step):
+        try:
+            return train(request, world)
+        except TrainingError as error:
+            return str(error)
+
+
+def train_and_count(request, world):
+    """Also, for each process, whether its model came without values, and the bytes that it then held."""
+    seen, make = [], split_trainer.SplitTrainer.__init__
+
+    def watched(trainer, task, *arguments):
+        is_empty = all(weight.is_meta for weight in task.model.parameters())
+        make(trainer, task, *arguments)
+        seen.append((is_empty, sum(piece.untyped_storage().nbytes() for piece in trainer.weights.values())))
+
+    with patch.object(split_trainer.SplitTrainer, "__init__", watched):
+        return train(request, world), world.gather(seen[0])
+
+
+def _each(jobs, world):
+    """With limits so low that a tiny model has large gradients, and several files."""
+    with (
+        patch.object(gradient_sums, "_LARGE", 300),
+        patch.object(split_trainer, "SMALLEST_FILE", 1),
+        messages.muted(),
+    ):
+        return {name: job(world) for name, job in jobs.items()}
+
+
+def run_each(jobs, devices):
+    """Several jobs in the same processes, since starting those is what takes the time."""
+    job = partial(_each, jobs)
+    return job(World()) if devices == 1 else run_in_processes(job, devices)
