@@ -77,7 +77,9 @@ def main() -> None:
             else:
                 peaks, metrics = run_in_processes(job, count)
             loss = [json.loads(line) for line in metrics.read_text().splitlines()][-1]["val_loss"]
-        print(f"{name:24} loss {loss:.5f}  MB: {', '.join(f'{peak / 1e6:,.0f}' for peak in peaks)}", flush=True)
+        print(
+            f"{name:24} loss {loss:.5f}  MB: {', '.join(f'{peak / 1e6:,.0f}' for peak in peaks)}", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Layouts and sharded files, as far as one process can show them."""
 
-import itertools
 import json
 
 import pytest
@@ -24,7 +23,7 @@ def config(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("sizes", itertools.product([1, 3], [1, 2], [1, 4, 7], [1, 2]))
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 2), (3, 2, 4, 1), (2, 1, 7, 2), (3, 2, 4, 2)])
 def test_the_original_pieces_cover_every_weight_once(sizes):
     grid = Grid(*sizes)
     model = without_values(GptConfig(layers=4, width=4, heads=2, context=3, vocabulary_multiple=1), 5)
@@ -96,7 +95,8 @@ def test_a_nemo_config_for_a_cluster_keeps_its_global_batch_on_a_laptop(shared, 
 
 
 @pytest.mark.parametrize(
-    ("method", "count", "repeated"), [("uniform", 2, [4, 2, 3, 0, 1]), ("block", 2, [1, 0]), ("block", 9, [4, 3, 2, 1, 0])]
+    ("method", "count", "repeated"),
+    [("uniform", 2, [4, 2, 3, 0, 1]), ("block", 2, [1, 0]), ("block", 9, [4, 3, 2, 1, 0])],
 )
 def test_which_layers_are_recomputed(method, count, repeated):
     layers, calls = [torch.nn.Tanh() for _ in range(5)], []

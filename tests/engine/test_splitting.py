@@ -51,7 +51,11 @@ MAIN = ["tensor 2", "pipeline 2", "FSDP 2", "tensor 2, data 2"]
 FEW = dict(max_steps=2, precision="fp64")
 KINDS = {
     "one step": (["optimizer={name: sgd, momentum: 0.9, weight_decay: 0}"], dict(max_steps=1), MAIN),
-    "fp64": (["output={model: average, keep_best: 2}"], dict(max_steps=20, precision="fp64", val_every=10), MAIN),
+    "fp64": (
+        ["output={model: average, keep_best: 2}"],
+        dict(max_steps=20, precision="fp64", val_every=10),
+        MAIN,
+    ),
     "modern": (MODERN, FEW, ["pipeline 4", "FSDP 4"]),
     "inner dropout": (INNER_DROPOUT, FEW, ["pipeline 2", "tensor 2"]),
     "fp16": (["trainer.loss_scale=5e5"], dict(max_steps=1, precision="fp16"), ["tensor 2", "FSDP 2"]),

@@ -1,9 +1,11 @@
 """Opening a language model."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 from halfstep.api.finding import LoadOptions, require_kind
+from halfstep.api.language_slices import SlicedLanguageModel, slices_for
 from halfstep.compat import hf_folder
 from halfstep.compat.hf_gpt2 import read_gpt2, require_gpt2_shape, write_gpt2
 from halfstep.compat.named_tokenizers import find_tokenizer, means_characters
@@ -52,6 +54,9 @@ def load_language_model(path: Path, options: LoadOptions) -> LanguageModel:
     precision = choose_precision(options.precision, options.device)
     trained = read_trained(path, options.name, options.tokenizer)
     network = without_values(trained.config, trained.tokenizer.size)
+    if (count := slices_for(network, options.device, options.devices)) > 1:
+        read = partial(read_trained, path, options.name, options.tokenizer)
+        return SlicedLanguageModel(network, trained.tokenizer, read, options.device, precision, count)
     filled(network, lambda name: trained.source(name).to(options.device, precision.weight_dtype))
     if native.handles(network.output.head.weight):
         prepare(network, precision.dtype)

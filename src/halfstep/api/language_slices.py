@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from halfstep.data.text_tokenizers import Tokenizer
 from halfstep.engine.parallel.cores import cores_for_each, default_threads
 from halfstep.engine.parallel.grid import Grid, check_slices
 from halfstep.engine.parallel.split_model import SplitModel, Values
@@ -43,10 +44,16 @@ class SlicedLanguageModel(LanguageModel):
     """This process reads and writes the text, and holds no weights."""
 
     def __init__(
-        self, whole: LanguageModel, read: Callable[[], TrainedGpt], device: torch.device, precision: Precision, count: int
+        self,
+        network: Gpt,
+        tokenizer: Tokenizer,
+        read: Callable[[], TrainedGpt],
+        device: torch.device,
+        precision: Precision,
+        count: int,
     ) -> None:
-        """`whole` is on the meta device. Each process calls `read`, and takes only its slices."""
-        super().__init__(whole.network, whole.tokenizer, whole.dtype)
+        """`network` is on the meta device. Each process calls `read`, and takes only its slices."""
+        super().__init__(network, tokenizer, precision.dtype)
         self._team = Team(partial(_open_slice, read, device.type, precision), count)
 
     def _continue(self, prompts: dict[int, list[int]], sampling: Sampling) -> Iterator[Choice]:
@@ -66,7 +73,9 @@ class _Slice(LanguageModel):
         return super()._logits(ids).to("cpu", copy=True)
 
 
-def _open_slice(read: Callable[[], TrainedGpt], device_type: str, precision: Precision, world: World) -> _Slice:
+def _open_slice(
+    read: Callable[[], TrainedGpt], device_type: str, precision: Precision, world: World
+) -> _Slice:
     world = world.on(choose_device("cpu") if device_type == "cpu" else torch.device(device_type))
     torch.set_num_threads(default_threads(world, cores_for_each(world)))
     trained = read()

@@ -36,8 +36,9 @@ def load(
     """Open a run, checkpoint or model folder, a .nemo or .ckpt file, or a Hugging Face repository.
 
     `tokenizer` supplies the one that a checkpoint lacks. `feature_style` replaces the model's own: "old" is
-    how NeMo computed features up to 2.4. `devices` is how many GPUs share the batches. The precision "int8"
-    is for x86 CPUs. With `task` ("ctc", "punctuation", "language"), a model of another kind is refused.
+    how NeMo computed features up to 2.4. `devices` is how many GPUs share the batches, or how many processes
+    share each layer of a language model. The precision "int8" is for x86 CPUs. With `task` ("ctc",
+    "punctuation", "language"), a model of another kind is refused.
     """
     chosen_device = choose_device(one_of(device, DeviceName, "device"))
     one_of(precision, InferencePrecision, "precision")

@@ -20,7 +20,7 @@ from halfstep.messages import counted, note, tracked, warn
 from halfstep.models.gpt import Context, Gpt
 from halfstep.tasks.generation import Choice, Sampling, continuations, kept_when_full
 from halfstep.tasks.language import scores_from
-from halfstep.tasks.language_batches import scoring_feed
+from halfstep.tasks.language_batches import TokenBatch, scoring_feed
 
 _PROMPTS_AT_ONCE, _TOKENS_AT_ONCE = 16, 2048
 
@@ -87,18 +87,12 @@ class LanguageModel:
         self._state_limit(len(tokens) + max_tokens - 1)
         return self._pieces(tokens, self._continue({0: tokens}, sampling))
 
-    @torch.no_grad()
     def logits(self, text: str) -> Tensor:
         """[tokens, vocabulary]: the scores of what follows each of the text's tokens."""
         if len(ids := self._encode([text])[0]) > self.context:
             raise UserError(f"the text has {len(ids):,} tokens, and the model sees {self.context:,}. Cut it.")
-        layout = PackedLayout([len(ids)], self._device)
-        tokens = layout.on_device(np.array(ids))
-        return self.network(
-            tokens, Context(self.network.config, layout, layout.positions(tokens), self.dtype)
-        )
+        return self._logits(ids)
 
-    @torch.no_grad()
     def evaluate(self, data: Sources, *, batch_size: int | None = None) -> dict[str, float]:
         """Of text or prepared tokens, in windows of the context that do not overlap."""
         settings, size = LanguageData(), _size(batch_size, max(_TOKENS_AT_ONCE // self.context, 1))
@@ -109,7 +103,7 @@ class LanguageModel:
             raise UserError(f"{names} has fewer than the 2 tokens that a prediction needs. Give more text.")
         total, tokens, draws = 0.0, 0, feed.plan.epoch()
         for batch in tracked(prefetched(feed.load, draws, 1, ahead=1), "scoring", len(draws)):
-            total += float(self.network(*batch.inputs(self.network.config, self._device, self.dtype)))
+            total += self._summed_loss(batch)
             tokens += int(batch.count)
         return {**scores_from(total, tokens), "tokens": tokens}
 
@@ -120,6 +114,17 @@ class LanguageModel:
     @property
     def _device(self) -> torch.device:
         return next(self.network.parameters()).device
+
+    @torch.no_grad()
+    def _logits(self, ids: list[int]) -> Tensor:
+        layout = PackedLayout([len(ids)], self._device)
+        tokens = layout.on_device(np.array(ids))
+        context = Context(self.network.config, layout, layout.positions(tokens), self.dtype)
+        return self.network(tokens, context)
+
+    @torch.no_grad()
+    def _summed_loss(self, batch: TokenBatch) -> float:
+        return float(self.network(*batch.inputs(self.network.config, self._device, self.dtype)))
 
     def _continue(self, prompts: dict[int, list[int]], sampling: Sampling) -> Iterator[Choice]:
         return continuations(self.network, self.dtype, self.tokenizer, prompts, sampling)
