@@ -149,7 +149,7 @@ class PunctuationSetup:
         pieces = self._start.pieces or WordPieces.learn(words, config.model.encoder.vocabulary_size)
         spellings = (trained.spellings if trained else Spellings()) | learn_spellings(cased)
         network = PunctuationNetwork(config.model, len(marks), len(capitals))
-        network.freeze(config.freeze.embeddings, config.freeze.layers)
+        network.freeze(config.freeze.embeddings, config.freeze.layers_of(config.model.encoder.layers))
         return PunctuationModel(network, pieces, marks, capitals, config.windows, spellings)
 
     def read_foreign_state(self, task: object) -> NoReturn:

@@ -12,7 +12,7 @@ from halfstep.compat import hf_bert, hf_folder, hub
 from halfstep.compat.hf_word_pieces import read_word_pieces
 from halfstep.config.bert import PunctuationModelConfig
 from halfstep.config.document import Document, assign, lookup, walk
-from halfstep.config.punctuation import PunctuationConfig
+from halfstep.config.punctuation import FrozenParts, PunctuationConfig
 from halfstep.config.validation import shown, validate
 from halfstep.data.sources import Source
 from halfstep.data.word_pieces import FEWEST_LEARNT, WordPieces
@@ -92,15 +92,14 @@ def _settled(config: PunctuationConfig, trained: PunctuationModelConfig) -> dict
 def _checked(config: PunctuationConfig, start: Start) -> PunctuationConfig:
     encoder, freeze, spelling = config.model.encoder, config.freeze, config.spelling
     if (freeze.embeddings or freeze.layers) and not config.init:
-        raise UserError("only a trained model can be frozen. Give --init MODEL, or remove `freeze`.")
-    if freeze.layers > encoder.layers:
-        raise UserError(
-            f"freeze.layers is {freeze.layers}, but the encoder has {counted(encoder.layers, 'layer')}. Lower it."
-        )
+        note("nothing is frozen, as there is no trained model to start from")
+        config = config.model_copy(update={"freeze": FrozenParts()})
+    elif freeze.layers > encoder.layers:
+        raise UserError(f"freeze.layers is {freeze.layers}, but there are only {encoder.layers}. Lower it.")
     if (needed := start.pieces.size if start.pieces else FEWEST_LEARNT) > encoder.vocabulary_size:
         remedy = "Give the model's own tokenizer" if config.init else "Raise model.encoder.vocabulary_size"
         raise UserError(
-            f"the tokenizer has {needed:,} tokens, but the encoder only {encoder.vocabulary_size:,}. {remedy}."
+            f"the tokenizer has {needed:,} tokens, the encoder only {encoder.vocabulary_size:,}. {remedy}."
         )
     if config.windows.tokens <= encoder.positions:
         return config

@@ -43,7 +43,7 @@ Paths = Annotated[list[str], BeforeValidator(_as_list)]
 class LabelConfig(Section):
     marks: Marks | None = None
     """If absent, those of the label files, or the commas, periods and question marks of the text."""
-    weights: dict[str, PositiveFloat] | Literal["balanced"] = {}
+    weights: dict[str, PositiveFloat] | Literal["balanced"] = Field(default_factory=dict)
     """In the loss, for a mark, `capital` or `none`. `balanced` is 1 / √frequency."""
 
 
@@ -79,8 +79,8 @@ class WindowConfig(Section):
 
 
 class TextSplit(Section):
-    files: Paths = []
-    label_files: Paths = []
+    files: Paths = Field(default_factory=list)
+    label_files: Paths = Field(default_factory=list)
     """One for each of `files`, where they are not named text_* and labels_*."""
     batch_tokens: PositiveInt | None = 2048
     """The most in a micro-batch."""
@@ -103,7 +103,7 @@ class TrainTextSplit(TextSplit):
     shuffle: bool = True
     join: Probability = 0.0
     """The share of a micro-batch's sentences that are run together, so that their ends must be found."""
-    repeat: dict[str, PositiveInt] = {}
+    repeat: dict[str, PositiveInt] = Field(default_factory=dict)
     """A line with this mark comes that many times an epoch, each time with that much less weight."""
 
 
@@ -124,8 +124,11 @@ class TokenizerConfig(Section):
 
 class FrozenParts(Section):
     embeddings: bool = False
-    layers: NonNegativeInt = 0
-    """This many of the lowest layers, and the embeddings with them."""
+    layers: NonNegativeInt | Probability = 0
+    """The lowest ones, with the embeddings: so many if a whole number, else that share."""
+
+    def layers_of(self, total: int) -> int:
+        return self.layers if isinstance(self.layers, int) else int(self.layers * total + 1e-9)
 
 
 class PunctuationConfig(TrainingConfig):

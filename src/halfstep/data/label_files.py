@@ -49,8 +49,7 @@ def pair_of(source: str, split: str) -> tuple[str, str | None]:
     path = Path(source).expanduser()
     if path.is_dir():
         found = [file for name in _IN_FOLDER[split] if (file := path / f"text_{name}.txt").exists()]
-        found = found or sorted(path.glob("text_*.txt"))[: 2 if split == "test" else 0]
-        if not found or (len(found) > 1 and found[0].stem[5:] not in _IN_FOLDER[split]):
+        if not found and len(found := list(path.glob("text_*.txt"))) != 1:
             raise UserError(f"the folder {source} holds no text_{_IN_FOLDER[split][0]}.txt. Name a file.")
         note(f"{source} stands for {found[0]}")
         path = found[0]
@@ -83,8 +82,8 @@ def read_pair(text: str, labels: str) -> list[Passage]:
                 passage.add(capitalized(spelled) if case == UPPER else spelled, mark * (mark != NONE))
     if faults:
         raise UserError(
-            f"{labels} does not fit {text}. Each word needs one label: its mark or the letter O, then U for a "
-            f"capital or the letter O.{listed(faults)}"
+            f"{labels} does not fit {text}. Each word needs one label: its mark or the letter O, then U for "
+            f"a capital or the letter O.{listed(faults)}"
         )
     return passages
 

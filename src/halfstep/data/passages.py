@@ -48,10 +48,8 @@ class Text:
         for passage in self.passages if changes else ():
             passage.marks[:] = [changes.get(mark, mark) for mark in passage.marks]
         if changes:
-            told = [f"{counts[old]:,} {old} as {new or 'no mark'}" for old, new in changes.items()]
-            note(
-                f"the marks are {' '.join(filter(None, marks))}, so others count so: {'; '.join(told)}{remedy}"
-            )
+            told = ", ".join(f"{old} as {new or 'none'} ({counts[old]:,}×)" for old, new in changes.items())
+            note(f"the marks are {' '.join(marks).strip()} and the others count so: {told}{remedy}")
 
 
 def read_text(

@@ -33,9 +33,7 @@ def prepare_punctuation(source: Path, dest: Path, marks: str | None = None) -> l
             say(f"{name}: {words} in {counted(len(text.passages), 'line')}")
             if text.dropped:
                 listing = "; ".join(f"{count:,} {sign}" for sign, count in text.dropped.most_common())
-                note(
-                    f"{name}: these stood beside words and are left out, as a recogniser writes none: {listing}"
-                )
+                note(f"{name}: left out from beside the words, as recognisers write none: {listing}")
     return written
 
 

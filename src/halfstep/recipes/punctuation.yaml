@@ -4,7 +4,7 @@ task: punctuation
 init: sentence-transformers/all-MiniLM-L12-v2
 model:
   encoder: {attention_dropout: 0}
-freeze: {layers: 3}
+freeze: {layers: 0.25}
 windows: {tokens: 64}
 labels:
   weights: {",": 1.5}

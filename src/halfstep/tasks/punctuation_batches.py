@@ -164,7 +164,7 @@ class TextLoader:
         return before + [self.shares.item(index)] * (span.last - span.first) + after
 
     def _parts(self, index: int, epoch: int) -> list[tuple[int, Span]]:
-        """A long line is cut elsewhere in each epoch: its last part gives way at one end and takes the other."""
+        """A long line is cut elsewhere in each epoch. Its last part takes what that leaves at the start."""
         line, start, first, last, stop = self.examples[index].tolist()
         begin, end = self.stream.starts[line : line + 2].tolist()
         if not self.is_training or end - begin <= self.room:

@@ -81,7 +81,7 @@ class Punctuator:
         return replace(transcript, text="".join("".join(piece) + mark for piece, mark in pieces), words=words)
 
     def evaluate(self, files: Sources, *, batch_size: int | None = None) -> dict[str, Any]:
-        """`precision`, `recall`, `f1` and `support` by label, and `confusion`. Each line is read by itself."""
+        """`precision`, `recall`, `f1` and `support` by label, and `confusion`. Each line is read alone."""
         _check(batch_size)
         text = read_text(as_list(files), "test", self.marks)
         labels = punctuation_scores.scored_marks(self._model.marks, text.own_marks())
