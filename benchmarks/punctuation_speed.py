@@ -92,7 +92,8 @@ def main() -> None:
         results = {
             side: worker.submit(timed, side, args, number).result() for side, worker in workers.items()
         }
-        assert (lengths := results["halfstep"][0]) == results["transformers"][0]
+        lengths = results["halfstep"][0]
+        assert lengths == results["transformers"][0]
         if number >= 2:
             seconds = {side: seconds[side] + results[side][1] for side in SIDES}
             tokens, padded = tokens + sum(lengths), padded + max(lengths) * len(lengths)

@@ -1,5 +1,7 @@
 import json
 import math
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,9 +51,10 @@ def test_profile_compares_precisions(prose, tmp_path):
 def test_the_flops_are_those_counted(prose, learnt):
     for overrides, flags in [((), {}), (["freeze.layers=0.5"], {"init": learnt.model})]:
         task = task_of(prose, "data.train.join=0", *overrides, precision="fp64", **flags)
-        batch = task.train.load(
-            Draw([task.train.sizes.tolist().index(8)], 0)
-        )  # a size that is not rounded up
+        batch = replace(task.train.load(Draw([0, 1, 2], 0)), lengths=[16])  # no padding in the twin
+        batch = replace(
+            batch, tokens=batch.tokens[:16], labels=batch.labels[:, :16], weights=batch.weights[:, :16]
+        )
         with FlopCounterMode(display=False) as counter:
             task.loss(batch, torch.float64).total.backward()
         assert task.flops(batch) == counter.get_total_flops()
@@ -72,17 +75,17 @@ def test_every_epoch_has_each_word_once_within_the_token_budget(prose, tmp_path)
 
 
 def test_class_weights_scale_the_loss_of_their_labels(prose):
-    task = task_of(prose, "labels.weights={',': 3, capital: 2}")
+    task = task_of(prose, "labels.weights={comma: 3, '.': 4, capital: 2}")
     batch = task.train.load(task.train.plan.step(0)[0])
     for head in (task.model.mark_head, task.model.case_head):
         torch.nn.init.zeros_(head.out.weight)
     marks, cases = batch.labels
-    expected = math.log(4) * (batch.count + 2 * (marks == 1).sum()) + math.log(2) * (
+    expected = math.log(4) * (batch.count + 2 * (marks == 1).sum() + 3 * (marks == 2).sum()) + math.log(2) * (
         batch.count + (cases == 1).sum()
     )
     assert task.loss(batch, torch.float32).total.item() == pytest.approx(expected.item(), rel=1e-5)
-    with pytest.raises(halfstep.UserError, match="'comma', which is no label"):
-        task_of(prose, "labels.weights={comma: 3}")
+    with pytest.raises(halfstep.UserError, match="'coma', which is no label"):
+        task_of(prose, "labels.weights={coma: 3}")
 
 
 def test_fine_tuning_keeps_what_was_learnt_and_adds_marks(train_text, learnt, tmp_path):
@@ -108,3 +111,9 @@ def test_a_word_table_teaches_no_case(train_text, tmp_path):
     assert model.evaluate(tmp_path / "talk")["f1"]["capital"] is None
     assert model.punctuate("well we agree").islower()
     assert "val_capital_f1" not in metric_rows(run.folder, "val_f1")[-1]
+
+
+def test_a_folder_of_format_1_gives_its_recorded_output():
+    folder = Path(__file__).parents[1] / "formats/v1/punctuation"
+    lines = json.loads((folder / "expected.json").read_text())
+    assert halfstep.load(folder, device="cpu").punctuate(list(lines)) == list(lines.values())

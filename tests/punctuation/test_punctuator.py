@@ -109,7 +109,7 @@ def test_the_command_gives_a_line_for_each_line(command, learnt, tmp_path, monke
 
 
 def test_subtitles_break_at_sentences_and_words_keep_their_times(punctuator):
-    spoken = "TOM SAW NASA DID MARY CALL TODAY WELL SHE LIKES AN IPHONE"
+    spoken = "TOM SAW NASA DID MARY CALL TODAY WELL TOM LIKES AN IPHONE"
     words = [Word(word, 0.5 * place, 0.5 * place + 0.5, 0.9) for place, word in enumerate(spoken.split())]
     result = punctuator.punctuate_transcript(halfstep.Transcript("a.wav", spoken, words))
     assert [word.word for word in result.words] == result.text.split()
@@ -117,7 +117,7 @@ def test_subtitles_break_at_sentences_and_words_keep_their_times(punctuator):
     assert result.srt().split("\n")[2::4] == [
         "Tom saw NASA.",
         "Did Mary call today?",
-        "Well, she likes an iPhone.",
+        "Well, Tom likes an iPhone.",
     ]
 
 

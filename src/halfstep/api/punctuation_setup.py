@@ -13,7 +13,7 @@ from halfstep.compat.configs import LoadedConfig
 from halfstep.config.punctuation import CAPITAL, NO_LABEL, PunctuationConfig, TextSplit
 from halfstep.data.casing import Spellings, learn_spellings, lowered
 from halfstep.data.label_files import Passage
-from halfstep.data.marks import stand_in
+from halfstep.data.marks import FAMILIES
 from halfstep.data.passages import Text, cut_off_end, read_text
 from halfstep.data.word_pieces import WordPieces
 from halfstep.errors import UserError
@@ -128,16 +128,13 @@ class PunctuationSetup:
         return trained.marks if self._origin.checkpoint else [*trained.marks, *new]
 
     def _check_names(self, marks: list[str]) -> None:
-        """A recipe may name a mark that this text lacks."""
-        weights = self.config.labels.weights
-        tables = {"labels.weights": {} if weights == "balanced" else weights}
-        for key, table in (tables | {"data.train.repeat": self.config.data.train.repeat}).items():
-            known = [*filter(None, marks), *([CAPITAL, NO_LABEL] * (key in tables))]
-            for name in (name for name in table if name not in known):
-                if len(name) != 1 or name.isalnum():
-                    raise UserError(f"{key} has {name!r}, which is no label. Use {' '.join(known)}.")
-                instead = f"; the text has {stand_in(name, marks)}" * bool(stand_in(name, marks))
-                note(f"{key} has {name}, which is not among the marks and has no effect{instead}")
+        known, weights = [*FAMILIES, *filter(None, marks)], self.config.labels.weights
+        for key, names, allowed in [
+            ("labels.weights", [*weights] if isinstance(weights, dict) else [], [*known, CAPITAL, NO_LABEL]),
+            ("data.train.repeat", [*self.config.data.train.repeat], known),
+        ]:
+            if wrong := next((name for name in names if name not in allowed), None):
+                raise UserError(f"{key} has {wrong!r}, which is no label. Use any of: {' '.join(allowed)}")
 
     def _model_for(self, passages: list[Passage], marks: list[str]) -> PunctuationModel:
         config, trained = self.config, self._start.whole

@@ -32,6 +32,12 @@ def _joined(marks: object) -> object:
     return "".join(map(str, marks)) if isinstance(marks, list) else marks
 
 
+def _named(table: object) -> object:
+    """A key of "." could not be told from the dots between keys."""
+    names = {",": "comma", ".": "period", "?": "question"}
+    return {names.get(key, key): value for key, value in table.items()} if isinstance(table, dict) else table
+
+
 def _as_list(paths: object) -> object:
     return [] if paths is None else [paths] if isinstance(paths, str) else paths
 
@@ -43,8 +49,10 @@ Paths = Annotated[list[str], BeforeValidator(_as_list)]
 class LabelConfig(Section):
     marks: Marks | None = None
     """If absent, those of the label files, or the commas, periods and question marks of the text."""
-    weights: dict[str, PositiveFloat] | Literal["balanced"] = Field(default_factory=dict)
-    """In the loss, for a mark, `capital` or `none`. `balanced` is 1 / √frequency."""
+    weights: Annotated[dict[str, PositiveFloat], BeforeValidator(_named)] | Literal["balanced"] = Field(
+        default_factory=dict
+    )
+    """In the loss, of `comma`, `period`, `question`, a mark, `capital`, `none`. `balanced`: 1 / √count."""
 
 
 class WindowConfig(Section):
@@ -103,7 +111,7 @@ class TrainTextSplit(TextSplit):
     shuffle: bool = True
     join: Probability = 0.0
     """The share of a micro-batch's sentences that are run together, so that their ends must be found."""
-    repeat: dict[str, PositiveInt] = Field(default_factory=dict)
+    repeat: Annotated[dict[str, PositiveInt], BeforeValidator(_named)] = Field(default_factory=dict)
     """A line with this mark comes that many times an epoch, each time with that much less weight."""
 
 

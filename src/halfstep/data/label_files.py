@@ -2,7 +2,6 @@
 
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
@@ -72,14 +71,14 @@ def read_pair(text: str, labels: str) -> list[Passage]:
             faults.append(f"line {number}: {wrong!r}, for {words[tags.index(wrong)]!r}, is no label{hint}")
         elif words:
             passages.append(passage := Passage([], [], True, text, number))
-            for place, (word, (mark, case)) in enumerate(zip(words, tags, strict=True), 1):
+            for place, (word, tag) in enumerate(zip(words, tags, strict=True), 1):
                 spelled = spellings.get((number, place), word)
                 if lowered(spelled) != lowered(word):
                     raise UserError(
                         f"{_spellings_beside(text)} has {spelled!r} where line {number} of {text} has "
                         f"{word!r}. Prepare the text again, or delete that file."
                     )
-                passage.add(capitalized(spelled) if case == UPPER else spelled, mark * (mark != NONE))
+                passage.add(capitalized(spelled) if tag[1] == UPPER else spelled, tag[0].strip(NONE))
     if faults:
         raise UserError(
             f"{labels} does not fit {text}. Each word needs one label: its mark or the letter O, then U for "
@@ -129,7 +128,7 @@ def is_word_table(first_lines: Sequence[str]) -> bool:
 
 def read_word_table(path: str, lines: Iterable[str]) -> list[Passage]:
     """The words run on as one passage, up to an empty line."""
-    passages: defaultdict[int, Passage] = defaultdict(lambda: Passage([], [], True, path, number))
+    passages: dict[int, Passage] = {}
     faults, wordless, gaps = [], 0, 0
     for number, line in enumerate(lines, 1):
         if not (row := line.split()):
@@ -139,6 +138,8 @@ def read_word_table(path: str, lines: Iterable[str]) -> list[Passage]:
             fault = f"{row[-1]!r} is no label{hint}" if len(row) == 2 else "this is not a word and its label"
             faults.append(f"line {number}: {fault}")
         elif len(row) == 2:
+            if gaps not in passages:
+                passages[gaps] = Passage([], [], True, path, number)
             passages[gaps].add(row[0], _NAMED_MARKS[row[1]])
         else:
             wordless += 1
@@ -149,5 +150,5 @@ def read_word_table(path: str, lines: Iterable[str]) -> list[Passage]:
             f"{path}: each line needs a word and one of {', '.join(_NAMED_MARKS)}.{listed(faults)}"
         )
     if wordless:
-        note(f"{path}: {counted(wordless, 'label')} without a word go to the word before, if that has none")
+        note(f"{path}: no word stands before {counted(wordless, 'label')}; an unmarked word before takes it")
     return list(passages.values())

@@ -28,8 +28,9 @@ class Piece(NamedTuple):
     tail: str
 
 
-def family_of(mark: str) -> str | None:
-    return _FAMILY_OF.get(mark)
+def name_of(mark: str) -> str:
+    """As a config calls it: `comma` for that of any script, and an unusual mark by itself."""
+    return next((name for name, family in FAMILIES.items() if mark and mark in family), mark)
 
 
 def ends_sentence(tail: str) -> bool:

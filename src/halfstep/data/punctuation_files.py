@@ -22,7 +22,7 @@ def prepare_punctuation(source: Path, dest: Path, marks: str | None = None) -> l
     passages = [passage for text in texts.values() for passage in text.passages]
     whole = Text(passages, {mark for text in texts.values() for mark in text.labelled})
     whole.keep_to(marks or whole.own_marks(), ". --marks chooses them")
-    written = []
+    written: list[Path] = []
     with explained_failures(source, dest, ""):
         dest.mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():

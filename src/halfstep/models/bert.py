@@ -11,8 +11,6 @@ from halfstep.nn.norms import LayerNorm
 from halfstep.nn.transformer import DEVIATION, Transformer
 from halfstep.nn.weights import Linear, Weighted, module_list
 
-_ACTIVATIONS = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu, "tanh": torch.tanh, "sigmoid": torch.sigmoid}
-
 
 class Embeddings(nn.Module):
     def __init__(self, config: BertConfig) -> None:
@@ -47,7 +45,7 @@ class Head(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = dropout(x, self.config.dropout * self.training)
         for layer in self.hidden:
-            x = _ACTIVATIONS[self.config.activation](layer(x))
+            x = getattr(F, self.config.activation)(layer(x))
         return self.out(x).log_softmax(1)
 
     def flops(self, rows: int) -> int:

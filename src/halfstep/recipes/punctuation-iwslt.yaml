@@ -6,7 +6,7 @@ model:
   encoder: {layers: 10, dropout: 0, attention_dropout: 0}
 freeze: {layers: 0.4}
 labels:
-  weights: {",": 1.4, ".": 1.2, "?": 1.4}
+  weights: {comma: 1.4, period: 1.2, question: 1.4}
 data:
   train: {batch_tokens: 512}
   hold_out: 0.025

@@ -7,9 +7,9 @@ model:
 freeze: {layers: 0.25}
 windows: {tokens: 64}
 labels:
-  weights: {",": 1.5}
+  weights: {comma: 1.5}
 data:
-  train: {batch_tokens: 512, join: 0.5, repeat: {",": 5}}
+  train: {batch_tokens: 512, join: 0.5, repeat: {comma: 5}}
   hold_out: 0.02
 optimizer: {name: adamw, lr: 0.0002, betas: [0.9, 0.98], weight_decay: 0.01}
 schedule: {name: linear, warmup_ratio: 0.06}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from halfstep.config.punctuation import CAPITAL, NO_LABEL, PunctuationConfig, TextSplit
 from halfstep.data.label_files import Passage
-from halfstep.data.marks import FAMILIES
+from halfstep.data.marks import FAMILIES, name_of
 from halfstep.kernels.layout import PackedLayout
 from halfstep.tasks.punctuation_batches import UNLABELLED, Stream, TextBatch, TextLoader
 from halfstep.tasks.punctuation_model import PunctuationModel
@@ -51,7 +51,9 @@ class PunctuationTask:
     def _weights(self, names: list[str], labels: NDArray[np.int16]) -> NDArray[np.float64]:
         if (weights := self.config.labels.weights) != "balanced":
             assert isinstance(weights, dict)
-            return np.array([weights.get(name or NO_LABEL, 1.0) for name in names])
+            return np.array(
+                [weights.get(name) or weights.get(name_of(name) or NO_LABEL, 1.0) for name in names]
+            )
         roots = np.sqrt(np.bincount(labels[labels != UNLABELLED], minlength=len(names)).clip(1))
         return (roots**2).sum() / roots.sum() / roots  # a word's mean weight stays 1
 

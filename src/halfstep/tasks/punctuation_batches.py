@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from torch import Tensor
 from halfstep.config.punctuation import PunctuationConfig, TextSplit, TrainTextSplit, WindowConfig
 from halfstep.data.casing import has_capital, lowered
 from halfstep.data.label_files import Passage
-from halfstep.data.marks import ends_sentence
+from halfstep.data.marks import ends_sentence, name_of
 from halfstep.data.plan import BatchPlan, Draw, Integers
 from halfstep.data.sized_plans import Budget, FilledPlan
 from halfstep.tasks.punctuation_model import PunctuationModel
@@ -86,7 +86,7 @@ class TextLoader:
         self.room, self.is_training = model.windows.room, isinstance(split, TrainTextSplit)
         windows = model.windows.model_copy(update={"step": None})
         lines = enumerate(pairwise(stream.starts.tolist()))
-        cut = self._even_parts if self.is_training else lambda *line: windows_over(*line, windows)
+        cut = self._even_parts if self.is_training else partial(windows_over, config=windows)
         self.examples = np.array([(line, *span) for line, bounds in lines for span in cut(*bounds)])
         """[examples, 5]: the line, and the span."""
         repeats = self._repeats(model.marks)
@@ -103,13 +103,11 @@ class TextLoader:
 
     def _repeats(self, marks: list[str]) -> Integers:
         repeats = np.ones(len(self.examples), np.int64)
-        for mark, times in self.split.repeat.items() if isinstance(self.split, TrainTextSplit) else ():
-            if mark in marks:
-                has_it = np.logical_or.reduceat(
-                    self.stream.labels[0] == marks.index(mark), self.examples[:, 1]
-                )
-                if has_it.mean() < 0.5:  # repeating most of the text would only make an epoch longer
-                    repeats = np.maximum(repeats, times * has_it)
+        for name, times in self.split.repeat.items() if isinstance(self.split, TrainTextSplit) else ():
+            classes = [number for number, mark in enumerate(marks) if name in (mark, name_of(mark))]
+            has_it = np.logical_or.reduceat(np.isin(self.stream.labels[0], classes), self.examples[:, 1])
+            if has_it.mean() < 0.5:  # repeating most of the text would only make an epoch longer
+                repeats = np.maximum(repeats, times * has_it)
         return repeats
 
     def _plan(self, config: PunctuationConfig) -> BatchPlan:
