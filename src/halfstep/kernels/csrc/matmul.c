@@ -1,4 +1,4 @@
-// The three fp32 matrix products of a linear layer, for many rows and weights that fit the cache.
+// The three fp32 matrix products of a linear layer, for many rows.
 //
 // All use one tile: six rows of A stay in the first-level cache while panels of B stream from the
 // second. Every sum runs in the same order however the work is cut, so the threads change nothing.
@@ -38,47 +38,65 @@ typedef struct {
     Cuts cuts;
 } ProductJob;
 
+// Terms `k` to `k + depth` of the weight's columns from `first` on.
+static void pack_part(const ProductJob *job, float *panels, int64_t first, int64_t width, int64_t k, int64_t depth) {
+    if (!job->transposed) return pack(panels, job->weight + k * job->columns + first, job->columns, depth, width, PANEL);
+    const int64_t stride = job->depth;
+    for (int64_t column = 0; column < width; column += PANEL) {
+        const float *weight = job->weight + (first + column) * stride + k;
+        float *panel = panels + column * depth;
+        if (width - column < PANEL) memset(panel, 0, depth * PANEL * sizeof(float));
+        for (int64_t k0 = 0; k0 < depth; k0 += 16)
+            for (int64_t j = 0; j < min64(PANEL, width - column); j++) {
+                __builtin_prefetch(weight + (j + PANEL) * stride + k0, 0, 2);
+                for (int64_t n = k0; n < min64(k0 + 16, depth); n++) panel[n * PANEL + j] = weight[j * stride + n];
+            }
+    }
+}
+
 static void pack_weight_task(const void *context, int64_t index, void *scratch) {
     (void)scratch;
     const ProductJob *job = context;
-    const int64_t first = index * PANEL, width = min64(PANEL, job->columns - first), depth = job->depth;
-    float *panel = job->panels + first * depth;
-    if (!job->transposed) return pack(panel, job->weight + first, job->columns, depth, width, PANEL);
-    for (int64_t k0 = 0; k0 < depth; k0 += 16)
-        for (int64_t j = 0; j < PANEL; j++)
-            for (int64_t k = k0; k < min64(k0 + 16, depth); k++)
-                panel[k * PANEL + j] = j < width ? job->weight[(first + j) * depth + k] : 0;
+    const int64_t first = index * PANEL;
+    pack_part(job, job->panels + first * job->depth, first, min64(PANEL, job->columns - first), 0, job->depth);
 }
 
+INLINE int64_t stretch_of(int64_t depth) { return ceil_div(depth, ceil_div(depth, DEPTH)); }
+INLINE int64_t block_of(int64_t depth) { return max64(1, BLOCK_BYTES / (stretch_of(depth) * PANEL * 4)) * PANEL; }
+
+// Without `panels`, each block of the weight is packed into scratch space just before its use.
 static void product_task(const void *context, int64_t index, void *scratch) {
-    (void)scratch;
     const ProductJob job = *(const ProductJob *)context;
     const Part part = part_of(job.cuts, index, job.rows, job.columns);
-    const int64_t stretch = ceil_div(job.depth, ceil_div(job.depth, DEPTH));
-    const int64_t block = max64(1, BLOCK_BYTES / (stretch * PANEL * sizeof(float))) * PANEL;
+    const int64_t stretch = stretch_of(job.depth), block = block_of(job.depth);
     for (int64_t k = 0; k < job.depth; k += stretch) {
         const int64_t depth = min64(stretch, job.depth - k);
-        for (int64_t first = part.first; first < part.last; first += block)
+        for (int64_t first = part.first; first < part.last; first += block) {
+            const int64_t last = min64(first + block, part.last), pitch = job.panels ? job.depth : depth;
+            const float *panels = job.panels ? job.panels + first * pitch + k * PANEL : scratch;
+            if (!job.panels) pack_part(&job, scratch, first, last - first, k, depth);
             for (int64_t i = part.top; i < part.bottom; i += ROWS) {
                 const float *a = job.a + i * job.row_step + k;
-                const int64_t rows = min64(ROWS, part.bottom - i), last = min64(first + block, part.last);
+                const int64_t rows = min64(ROWS, part.bottom - i);
                 for (int64_t j = first, n = 0; j < last; j += PANEL, n++) {
                     float *c = job.out + i * job.columns + j;
                     Tile tile = {c, job.columns, rows, job.columns - j,
                                  k ? c : job.bias ? job.bias + j : NULL, k ? job.columns : 0};
                     const float *next_row = a + (ROWS + n % ROWS) * job.row_step;
-                    multiply_tile(tile, a, job.row_step, 1, job.panels + j * job.depth + k * PANEL, PANEL, depth,
-                                  next_row, 4);
+                    multiply_tile(tile, a, job.row_step, 1, panels + (j - first) * pitch, PANEL, depth, next_row, 4);
                 }
                 if (job.with_gelu && k + depth == job.depth)
                     gelu_of_block(job.out + i * job.columns + first, job.columns, rows, last - first);
             }
+        }
     }
 }
 
+static bool is_large(const ProductJob *job) { return job->depth * job->columns > 1 << 19; }
+
 // Short tasks balance best, but each reads the whole weight, which costs more once that leaves the cache.
 static int64_t cut_into_tasks(ProductJob *job) {
-    const int64_t longest = job->depth * job->columns > 1 << 19 ? 240 : 48;
+    const int64_t longest = is_large(job) ? 240 : 48;
     job->cuts = cut_product(job->rows, job->columns, longest, thread_count());
     return job->cuts.count;
 }
@@ -89,10 +107,21 @@ static int pack_weight(ProductJob *job) {
     return !job->panels || run_tasks(pack_weight_task, job, panels, 0);
 }
 
+// A large weight is never packed whole: each task takes a block of its columns through many rows.
+static int plan(ProductJob *job) {
+    if (!is_large(job)) return cut_into_tasks(job), pack_weight(job);
+    const int64_t threads = thread_count(), blocks = ceil_div(job->columns, block_of(job->depth));
+    const int64_t across = blocks < threads ? blocks : ceil_div(blocks, threads) * threads;
+    const int64_t down = max64(ceil_div(job->rows, 2048), threads / across);
+    job->cuts = (Cuts){ceil_div(job->rows, down * ROWS) * ROWS, ceil_div(job->columns, across * PANEL) * PANEL, 0};
+    job->cuts.count = ceil_div(job->rows, job->cuts.rows) * ceil_div(job->columns, job->cuts.columns);
+    return 0;
+}
+
 EXPORT int linear(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t inputs,
                   int64_t outputs) {
     ProductJob job = {x, weight, bias, out, NULL, rows, inputs, outputs, inputs, true};
-    int failed = pack_weight(&job) || run_tasks(product_task, &job, cut_into_tasks(&job), 0);
+    int failed = plan(&job) || run_tasks(product_task, &job, job.cuts.count, job.panels ? 0 : BLOCK_BYTES);
     free(job.panels);
     return failed;
 }
@@ -185,9 +214,9 @@ EXPORT int linear_backward(const float *grad, const float *x, const float *weigh
     BackwardJob job = {{grad, x, weight_grad, rows, outputs, inputs, task_rows, task_columns},
                        {grad, weight, NULL, x_grad, NULL, rows, outputs, inputs, outputs, false},
                        weight_grad ? ceil_div(outputs, task_rows) * ceil_div(inputs, task_columns) : 0};
-    const int64_t tasks = job.weight_tasks + (x_grad ? cut_into_tasks(&job.input) : 0);
-    int failed = (x_grad && pack_weight(&job.input))
-              || run_tasks(backward_task, &job, tasks, FRAMES * (STRIP + WIDEST) * sizeof(float));
+    int failed = (x_grad && plan(&job.input))
+              || run_tasks(backward_task, &job, job.weight_tasks + job.input.cuts.count,
+                           FRAMES * (STRIP + WIDEST) * sizeof(float));
     free(job.input.panels);
     return failed;
 }
