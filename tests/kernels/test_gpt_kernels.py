@@ -1,0 +1,90 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_all_close, with_gradients
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from halfstep.kernels import cross_entropy, machine
+from halfstep.kernels.cross_entropy import IGNORED, linear_cross_entropy
+from halfstep.kernels.gating import gated
+from halfstep.kernels.heads import by_role
+from halfstep.kernels.layer_norm import Branch, add_and_norm
+from halfstep.kernels.linear import linear
+
+TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 8e-3}
+DTYPES = st.sampled_from(list(TOLERANCES))
+few = settings(max_examples=12)
+
+
+def assert_equals_twin(function, *inputs, twin=None):
+    expected = with_gradients(twin or function, *(tensor.double() for tensor in inputs))
+    assert_all_close(with_gradients(function, *inputs), expected, TOLERANCES[inputs[0].dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_activations(build, dtype):
+    torch.manual_seed(0)
+    x, factor = 3 * torch.randn(2, 301, 67).to(dtype)
+    x[0, :4] = torch.tensor([0, 90, -90, -9])
+    for curve in ("gelu", "gelu_tanh", "relu", "squared_relu", "silu"):
+        assert_equals_twin(lambda x, curve=curve: gated(x, curve), x)
+        assert_equals_twin(lambda x, factor, curve=curve: gated(x, curve, factor), x, factor)
+
+
+@few
+@given(st.integers(1, 70), st.integers(1, 3), st.integers(1, 3), st.sampled_from([0, 1, 8, 19]), DTYPES)
+def test_heads_are_sorted_and_rotated(build, tokens, groups, queries, pairs, dtype):
+    torch.manual_seed(0)
+    turns = torch.randn(2, tokens, pairs) if pairs else None
+    assert_equals_twin(lambda x: by_role(x, turns), torch.randn(tokens, groups, queries + 2, 38).to(dtype))
+
+
+@pytest.mark.parametrize("width", [5, 67])
+def test_rms_norm(build, width):
+    def run(stream, x, weight):
+        return torch.cat(add_and_norm(stream, Branch(x), weight, None, 1e-5, stream.dtype))
+
+    def formula(stream, x, weight):
+        total = stream + x
+        return torch.cat([total, total * weight / (total.square().mean(1, keepdim=True) + 1e-5).sqrt()])
+
+    assert_equals_twin(
+        run, torch.randn(140, width) + 3, torch.randn(140, width), torch.randn(width), twin=formula
+    )
+
+
+@few
+@given(st.integers(2, 90), st.sampled_from([2, 17, 1100]), st.integers(0, 9), DTYPES)
+def test_the_loss_in_chunks_equals_cross_entropy(build, monkeypatch, rows, classes, padding, dtype):
+    monkeypatch.setattr(cross_entropy, "_MOST_ROWS", 32)
+    torch.manual_seed(0)
+    targets = torch.randint(classes, [rows]).where(torch.arange(rows) % 5 != 1, IGNORED)
+    x, weight = torch.randn(rows, 8).to(dtype), torch.randn(classes + padding, 8).to(dtype).float() / 4
+
+    def formula(x, weight):
+        return F.cross_entropy(x @ weight[:classes].T, targets, ignore_index=IGNORED, reduction="sum")
+
+    def ours(x, weight):
+        return linear_cross_entropy(x, weight, targets, range(classes))
+
+    assert_equals_twin(ours, x, weight, twin=formula)
+    assert_all_close(*(with_gradients(each, x.double(), weight.double()) for each in (ours, formula)), 1e-12)
+
+
+def test_a_logit_that_is_not_finite_shows_in_the_loss(build):
+    for value in (torch.nan, torch.inf):
+        weight = torch.ones(20, 1).index_fill(0, torch.tensor(7), value)
+        assert not linear_cross_entropy(torch.ones(3, 1), weight, torch.arange(3), range(20)).isfinite()
+
+
+def test_a_large_weight_gives_the_same_bits_on_any_number_of_threads(build, monkeypatch):
+    monkeypatch.setattr(machine, "has_slow_blas", lambda: True)
+    x, weight, threads = torch.randn(70, 601), torch.randn(901, 601), torch.get_num_threads()
+    assert_equals_twin(linear, x, weight)
+    expected = with_gradients(linear, x, weight)
+    try:
+        torch.set_num_threads(13)
+        assert all(map(torch.equal, with_gradients(linear, x, weight), expected))
+    finally:
+        torch.set_num_threads(threads)
