@@ -14,6 +14,7 @@ from halfstep.errors import UserError
 from halfstep.messages import counted, note
 
 USUAL_MARKS = "".join(FAMILIES.values())
+_KINDS = "Give punctuated text, a pair of text_*.txt and labels_*.txt, or lines such as `well<TAB>COMMA`"
 _RARE = 0.002
 """A smaller share, of the words or of a family's marks, has strayed in."""
 
@@ -66,7 +67,7 @@ def read_text(
         passages = _read_file(path, labels, marks, text)
         if not any(any(passage.marks) for passage in passages):
             beside = Path(path).with_name(Path(path).name.replace("text", "labels", 1))
-            remedy = f"Put its labels in {beside}" if beside != Path(path) else "Give punctuated text"
+            remedy = f"Put its labels in {beside}" if beside != Path(path) else _KINDS
             lack = "no punctuation marks" if passages else "no words"
             raise UserError(
                 f"{labels or path} holds {lack}, so there is nothing to learn or score. {remedy}."

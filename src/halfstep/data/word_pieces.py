@@ -1,5 +1,6 @@
 """Cutting words into an encoder's tokens."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +36,7 @@ class WordPieces:
         """All the words' tokens, and the bounds of each word among them. Each has at least one."""
         numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
         encoded = self.tokenizer.encode_batch(
-            [self.prefix + word for word in numbers], add_special_tokens=False
+            [self.prefix + unicodedata.normalize("NFC", word) for word in numbers], add_special_tokens=False
         )
         distinct = [each.ids or [self.unknown] for each in encoded]
         table = np.array([token for tokens in distinct for token in tokens], np.int64)
