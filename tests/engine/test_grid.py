@@ -62,7 +62,7 @@ def test_processes_that_would_be_left_over_are_refused():
 def test_gpus_are_taken_in_whole_replicas(config, monkeypatch, gpus, asked, count):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     request = launching.Request.of(config, ["trainer={devices: 2, tensor_parallel: 4}"], {"devices": asked})
-    assert launching._processes_for(request) == count
+    assert launching.processes_for(request) == count
 
 
 @pytest.mark.parametrize(
@@ -82,6 +82,12 @@ def test_an_impossible_size_is_refused_with_the_reason(config, overrides, reason
 def test_a_model_that_declares_no_parts_cannot_be_split(setting):
     (problem,) = halfstep.check("an4", [f"trainer.{setting}"]).problems
     assert f"trainer.{setting.partition('=')[0]} is set" in problem and "cannot be split" in problem
+
+
+def test_check_judges_the_layout_for_the_devices_that_are_asked_for(config, said):
+    overrides = ["trainer.tensor_parallel=2"]
+    assert not halfstep.check(config, overrides, devices=4).problems and "tensor 2 × data 2" in said.text
+    assert "Use 2 or 4 devices" in halfstep.check(config, overrides, devices=3).problems[0]
 
 
 def test_a_nemo_config_for_a_cluster_keeps_its_global_batch_on_a_laptop(shared, said):

@@ -58,7 +58,7 @@ KINDS = {
     ),
     "modern": (MODERN, FEW, ["pipeline 4", "FSDP 4"]),
     "inner dropout": (INNER_DROPOUT, FEW, ["pipeline 2", "tensor 2"]),
-    "fp16": (["trainer.loss_scale=5e5"], dict(max_steps=1, precision="fp16"), ["tensor 2", "FSDP 2"]),
+    "fp16": (["trainer.loss_scale=4e6"], dict(max_steps=1, precision="fp16"), ["tensor 2", "FSDP 2"]),
 }
 JOURNEY = [name for name in LAYOUTS if name not in ("tensor 2, data 2", "pipeline 4", "FSDP 4")]
 WHOLE_JOURNEY = dict(max_steps=len(JOURNEY) + 1, precision="fp64", val_every=1)
@@ -177,7 +177,7 @@ def test_a_model_in_shards_is_an_ordinary_model_folder(runs, folder):
 def test_all_pieces_settle_on_the_same_loss_scale(runs, layout):
     ours, alone = (metric_rows(runs["fp16", each].folder) for each in (layout, "alone"))
     assert [row["loss_scale"] for row in ours] == [row["loss_scale"] for row in alone]
-    assert ours[-1]["loss_scale"] < 5e5 and ours[-1]["skipped_steps"] == 0
+    assert ours[-1]["loss_scale"] < 4e6 and ours[-1]["skipped_steps"] == 0
     for key in ("loss", "grad_norm"):
         assert [row[key] for row in ours] == pytest.approx([row[key] for row in alone], rel=1e-2)
 

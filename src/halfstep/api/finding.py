@@ -17,6 +17,7 @@ from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import UserError
 from halfstep.messages import note
 from halfstep.tasks.folder import CONFIG, WEIGHTS, is_model_folder, read_description
+from halfstep.tasks.tensor_files import is_part_of
 
 InferencePrecision = Literal[PrecisionName, "int8"]
 _KINDS = "a run folder, a model folder, a .nemo or .ckpt file, or a Hugging Face repository"
@@ -47,7 +48,8 @@ def find_model(model: Source) -> Path:
     if path.is_dir():
         return _model_in(path)
     if path.exists():
-        return path.parent if path.name in (CONFIG, WEIGHTS, *hf_folder.WEIGHTS) else path
+        is_inside = path.name in (CONFIG, *hf_folder.WEIGHTS) or is_part_of(path, WEIGHTS)
+        return path.parent if is_inside else path
     if isinstance(model, str) and (repository := hub.repository_named(model)):
         return hub.download(repository, model)
     raise UserError(f"the model {path} does not exist. Give {_KINDS}.")

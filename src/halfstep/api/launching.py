@@ -37,11 +37,11 @@ def launch(job: Callable[[World], Result], request: Request) -> Result:
     if place := launched_place():
         with joined(place) as world:
             return job(world)
-    count = _processes_for(request)
+    count = processes_for(request)
     return job(World()) if count == 1 else run_in_processes(job, count)
 
 
-def _processes_for(request: Request) -> int:
+def processes_for(request: Request) -> int:
     """As many GPUs as the config has, as far as they are there. On a CPU, one process uses all cores."""
     asked, gpus = request.flags.get("devices"), torch.cuda.device_count()
     if not gpus or asked == 1 or (gpus == 1 and not asked):

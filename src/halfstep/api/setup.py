@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from halfstep.api.ctc_setup import CtcSetup
 from halfstep.api.flags import RunFlags, out_folder, settings_from
 from halfstep.api.language_setup import LanguageSetup
-from halfstep.api.launching import Request
+from halfstep.api.launching import Request, processes_for
 from halfstep.api.layout import report_layout, stated_global_batch
 from halfstep.api.pretraining_setup import PretrainingSetup
 from halfstep.api.punctuation_setup import PunctuationSetup
@@ -140,7 +140,10 @@ def count_parameters(model: nn.Module) -> int:
 class Setup:
     """The steps that `train`, `profile` and `check` share. Facts go into `found` once they are known."""
 
-    def __init__(self, request: Request, world: World, found: Checked, *, resumes: bool = True) -> None:
+    def __init__(
+        self, request: Request, world: World, found: Checked, *, resumes: bool = True, plans: bool = False
+    ) -> None:
+        """If it only `plans`, the layout is that of the processes which the command would start."""
         flags, self.world = request.flags, world
         # A run that is resumed remembers the model that it started from.
         out = out_folder(flags)
@@ -163,9 +166,11 @@ class Setup:
         found.precision, (found.global_batch, how) = self.precision.name, self.own.global_batch()
         say(f"precision: {self.precision.name} ({self.precision.reason})")
         say(f"global batch: {how}")
+        processes = world.size
         if split_keys(self.config):
             check_sizes(self.config, self.own.model_without_data())
-        self.grid = fit_grid(self.config, world.size)
+            processes = processes_for(request) if plans else processes
+        self.grid = fit_grid(self.config, processes)
         report_layout(self.config, loaded.document, flags, world, self.grid, self.device)
 
     def _replicas_found(self) -> int:

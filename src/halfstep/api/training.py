@@ -119,7 +119,7 @@ def check(
     """Make every check that `train` makes before its first step. Nothing is written."""
     found = Checked()
     try:
-        setup = Setup(Request.of(config, overrides, flags), World(), found)
+        setup = Setup(Request.of(config, overrides, flags), World(), found, plans=True)
         found.parameters = count_parameters(setup.own.model_without_data())
         if setup.own.has_data:
             task, outline = setup.open_data()

@@ -15,6 +15,7 @@ from halfstep.engine.checkpoints import Checkpoints, Progress, writing_folder
 from halfstep.errors import TrainingError, UserError
 from halfstep.observe import metrics
 from halfstep.tasks.folder import WEIGHTS
+from halfstep.tasks.tensor_files import index_of
 
 
 @contextmanager
@@ -61,7 +62,8 @@ class RunFolder:
             )
         if progress := self.checkpoints.newest():
             return progress
-        precious = [self.model, self.path / WEIGHTS, *map(self.checkpoints.path, self.checkpoints.steps())]
+        precious = [self.model, self.path / WEIGHTS, index_of(self.path / WEIGHTS)]
+        precious += map(self.checkpoints.path, self.checkpoints.steps())
         if not self.checkpoints.folder.is_dir():  # then these are not the remains of a run that saved nothing
             precious += [self.config, self.path / metrics.FILE]
         if found := next((path for path in precious if path.exists()), None):

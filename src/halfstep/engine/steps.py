@@ -9,6 +9,7 @@ from halfstep.data.prefetch import prefetched
 from halfstep.engine.memory import describe_batch, explaining_memory
 from halfstep.engine.trainer import StepResult, Trainer
 from halfstep.messages import say
+from halfstep.models.splitting import splitting_of
 from halfstep.observe.advice import BatchSetting
 from halfstep.observe.speed import Cost
 from halfstep.phases import PhaseClock, phase
@@ -37,6 +38,8 @@ class Steps(Generic[Batch]):
         self._loaded = prefetched(self.task.train.load, draws, workers, ahead)
         self._clock = PhaseClock(self.world.device)
         self._remedy = f"Use more and smaller ones: {batch.in_more_parts(trainer.config.accumulate)}."
+        if splitting_of(self.task.model):
+            self._remedy += " Or recompute activations, or split the model: see docs/parallelism.md."
 
     def make(self, lr: float, *, waits_for_device: bool = True) -> Step[Batch]:
         """Without `waits_for_device` a GPU may still be at work when this returns."""
