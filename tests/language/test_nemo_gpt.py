@@ -81,7 +81,8 @@ def test_a_loss_scale_of_two_to_the_32_settles_and_restore_from_path_starts_ther
         ("tokenizer.library=sentencepiece tokenizer.model=t.model", {"tokenizer": "t.model"}),
         ("tokenizer.library=huggingface tokenizer.type=a/b", {"tokenizer": "a/b"}),
         (
-            "tensor_model_parallel_size=2 pipeline_model_parallel_size=4 fsdp=true fsdp_sharding_strategy=hybrid",
+            "tensor_model_parallel_size=2 pipeline_model_parallel_size=4 "
+            "fsdp=true fsdp_sharding_strategy=hybrid",
             {
                 "trainer.devices": 2,
                 "trainer.tensor_parallel": 2,

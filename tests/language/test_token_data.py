@@ -109,7 +109,7 @@ def test_a_store_whose_text_or_tokenizer_changed_is_refused_or_rebuilt(tmp_path,
     (source := tmp_path / "a.txt").write_text("abc")
     store = prepare_tokens(source, tmp_path / "store", "characters")
     os.utime(source, (0, 0))
-    prepare_tokens(source, store, "characters")
+    prepare_tokens(tmp_path, store, "characters")
     assert "up to date" in said.text
     with pytest.raises(UserError, match="prepared with another tokenizer"):
         documents_in(store)
@@ -162,6 +162,7 @@ def test_megatrons_files(tmp_path, said, dtype, is_lazy):
     for suffix in ("", ".bin", ".idx"):
         assert documents_in(f"{prefix}{suffix}") == [[1, 2, 3], [], [4, 5]]
     assert "skipped 1 empty document" in said.text
+    assert [each.prepared.name for each in token_sources.sources_named([str(tmp_path)])] == [str(prefix)]
     with pytest.raises(UserError, match=r"holds the token 4, .* --tokenizer"):
         documents_in(prefix, Characters.of(["ab"]))
     with pytest.raises(UserError, match=r"Did you mean .*v1\.2_text_document\?"):

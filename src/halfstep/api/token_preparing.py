@@ -6,7 +6,7 @@ from halfstep.compat.named_tokenizers import find_tokenizer, means_characters
 from halfstep.config.language import DocumentUnit, TextReading
 from halfstep.data.sources import Sources, as_list
 from halfstep.data.token_sources import TokenSource
-from halfstep.data.token_store import FILES, write_store
+from halfstep.data.token_store import write_store
 from halfstep.data.tokenizing import learn_characters
 from halfstep.errors import UserError
 
@@ -19,8 +19,7 @@ def prepare_tokens(
         raise UserError(f"{prepared[0]} holds tokens already. Give it to `halfstep train` as --train.")
     if folder.is_file():
         raise UserError(f"{folder} is a file. Name a folder for the tokens, as the last argument.")
-    own = {(folder / name).resolve() for name in FILES}
-    files = [file for source in sources for file in source.files if file.resolve() not in own]
+    files = [file for source in sources for file in source.files]
     reading = TextReading(documents=documents, key=key)
     chosen = learn_characters(files, reading) if means_characters(tokenizer) else find_tokenizer(tokenizer)
     name = sources[0].name + (f" and {len(sources) - 1:,} more" if len(sources) > 1 else "")

@@ -41,6 +41,7 @@ def text_files(path: Path) -> list[Path]:
         for file in sorted(path.rglob("*"))
         if _suffix(file) in _SUFFIXES
         and file.is_file()
+        and not file.with_suffix(".starts").exists()  # the description of a token store
         and not any(part.startswith(".") for part in file.relative_to(path).parts)
     ]
     if not files:

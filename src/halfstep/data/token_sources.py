@@ -48,10 +48,12 @@ class TokenSource:
 
 
 def sources_named(names: Sequence[str]) -> list[TokenSource]:
-    """A pattern such as `part_{0..9}` is one source if it names text, and one for each part if tokens."""
+    """A folder or a pattern is one source if it names text, and one for each part if tokens."""
     sources: list[TokenSource] = []
     for name in names:
         first = Path((parts := expand(name))[0])
+        if indexes := [*map(str, sorted(first.glob("*.idx")))] if len(parts) == 1 else []:
+            first, parts = Path(indexes[0]), indexes
         sources += map(TokenSource, parts if is_store(first) or indexed_prefix(first) else [name])
     return sources
 
