@@ -1,6 +1,5 @@
 """Reading documents from plain text and JSON lines, in pieces of bounded size."""
 
-import codecs
 import gzip
 import io
 import json
@@ -12,18 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from halfstep.config.language import TextReading
+from halfstep.data.lines import UNREADABLE, encoding_of
 from halfstep.errors import UserError
 
 PIECE = 1 << 16
 """A longer document is cut, so that its parts are tokenized side by side."""
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _SUFFIXES = (".txt", ".text", ".md", ".raw", *_JSON_SUFFIXES)
-_MARKS = {
-    **dict.fromkeys([codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE], "utf-32"),
-    **dict.fromkeys([codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE], "utf-16"),
-}
 _WORD_ENDS = [re.compile(rf"(?s).*{end}") for end in (r"[^\W_](?= )", r"\S(?=\s)")]
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
 class Piece(NamedTuple):
@@ -68,8 +63,7 @@ def _suffix(path: Path) -> str:
 
 def _open(path: Path) -> io.TextIOWrapper:
     file = gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
-    start = file.peek(4)
-    encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
+    encoding = encoding_of(file.peek(4)).replace("utf-8", "utf-8-sig")
     return io.TextIOWrapper(file, encoding, "surrogateescape")
 
 
@@ -98,9 +92,9 @@ def _paragraph(first: str, lines: Iterator[str]) -> Iterator[str]:
 def _checked(blocks: Iterable[str], path: Path) -> Iterator[str]:
     line = 1
     for block in blocks:
-        if ("\0" in block or not block.isascii()) and (fault := _NOT_TEXT.search(block)):
+        if ("\0" in block or not block.isascii()) and (fault := UNREADABLE.search(block)):
             line += block.count("\n", 0, fault.start())
-            raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+            raise UserError(f"{path}, line {line}: this is not UTF-8 text, or holds a NUL. Save it as UTF-8.")
         line += block.count("\n")
         yield block
 

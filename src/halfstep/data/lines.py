@@ -10,7 +10,7 @@ from pathlib import Path
 from halfstep.errors import UserError
 
 STANDARD_INPUT = "-"
-_UNREADABLE = re.compile("[\0\udc80-\udcff]")
+UNREADABLE = re.compile("[\0\udc80-\udcff]")
 
 
 def read_lines(path: str) -> Iterator[str]:
@@ -19,9 +19,9 @@ def read_lines(path: str) -> Iterator[str]:
     try:
         source = sys.stdin.fileno() if path == STANDARD_INPUT else Path(path).expanduser()
         with open(source, "rb", closefd=path != STANDARD_INPUT) as file:
-            text = io.TextIOWrapper(file, _encoding(file.peek(4)), errors="surrogateescape")
+            text = io.TextIOWrapper(file, encoding_of(file.peek(4)), errors="surrogateescape")
             for number, line in enumerate(text, 1):
-                if _UNREADABLE.search(line):
+                if UNREADABLE.search(line):
                     raise UserError(f"{name}, line {number}: this is not UTF-8 text. Save it as that.")
                 yield line.lstrip("\ufeff").rstrip("\n\x1a")
     except UnicodeError:
@@ -30,7 +30,7 @@ def read_lines(path: str) -> Iterator[str]:
         raise UserError(f"{name} cannot be read: {error.strerror}. Give the path of a text file.") from None
 
 
-def _encoding(head: bytes) -> str:
+def encoding_of(head: bytes) -> str:
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"

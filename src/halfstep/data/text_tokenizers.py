@@ -84,7 +84,7 @@ def _code_points(text: str) -> Ids:
 
 
 class Subwords(Tokenizer):
-    kind, file = "tokenizers", "tokenizer.json"
+    kind, file = "subwords", "tokenizer.json"
 
     def __init__(self, content: bytes, end: int) -> None:
         super().__init__(content, end)

@@ -74,7 +74,11 @@ def draw_charts(runs: Sequence[Run]) -> tuple[list[Chart], list[str]]:
 def _grouped(runs: Sequence[Run]) -> dict[tuple[str, str], list[Curve]]:
     """One run's splits share a chart. Where colour stands for the run, each split has its own."""
     keys = dict.fromkeys(key for run in runs for key in run.series)
-    meanings = {key: meaning(key, keys) for key in keys if key != "epoch" and not key.startswith("test_")}
+    meanings = {
+        key: meaning(key, keys)
+        for key in keys
+        if key != "epoch" and not key.startswith(("test_", "consumed_"))
+    }
     measured = {key: meant for key, meant in meanings.items() if not meant.is_bound}
     splits = list(dict.fromkeys(["training", *(meant.label for meant in measured.values())]))
     groups: defaultdict[tuple[str, str], list[Curve]] = defaultdict(list)
