@@ -37,7 +37,8 @@ class SkipWatch(Generic[Batch]):
         if self._in_a_row >= MOST_IN_A_ROW or ends_badly:
             raise TrainingError(self._diagnosis(micro_batches))
         if progress.skipped_steps.bit_count() == 1:  # ever more rarely
-            warn(f"step {progress.step:,} was not finite and is skipped ({progress.skipped_steps:,} so far).")
+            fault = "had no usable example" if result.grad_norm == 0 else "was not finite"
+            warn(f"step {progress.step:,} {fault} and is skipped ({progress.skipped_steps:,} so far).")
 
     def _diagnosis(self, micro_batches: Sequence[Batch]) -> str:
         if (found := self.trainer.locate_overflow(micro_batches)) is None:
