@@ -119,6 +119,8 @@ class Prepared:
         """Gives this process its device and its share of the host's cores."""
         if self.device_type == "cpu":
             machine.keep_freed_memory()
+            if self.grid.shards > 1:  # FSDP makes and frees whole layers all the time
+                machine.return_large_blocks()
         is_alone_on_gpu = self.device_type == "cuda" and world.size == 1
         world = world.on(choose_device("cuda") if is_alone_on_gpu else torch.device(self.device_type))
         threads = default_threads(world, cores_for_each(world))

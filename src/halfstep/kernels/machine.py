@@ -58,3 +58,15 @@ def keep_freed_memory() -> None:
             ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE
         )
         libc.free(ctypes.c_void_p(start))
+
+
+def return_large_blocks() -> None:
+    """Undoes `keep_freed_memory`, where large, short-lived blocks would leave the heap full of holes."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    trim_threshold, mapping_threshold, most_mappings = -1, -3, -4  # as in malloc.h
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 2**22)
+    libc.mallopt(mapping_threshold, 2**20)
+    libc.mallopt(most_mappings, 65536)
+    libc.malloc_trim(0)
