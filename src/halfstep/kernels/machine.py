@@ -35,13 +35,13 @@ def has_slow_blas() -> bool:
     return "AMD" in cpu_name() and torch.backends.mkl.is_available() and _has("avx2")
 
 
-@functools.cache
 def release_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.malloc_trim(ctypes.c_size_t(2**62))  # the heap keeps its addresses, and their huge pages
 
 
+@functools.cache
 def keep_freed_memory() -> None:
     """Stop glibc from giving each step's activations back, only to fault every page in again."""
     if platform.libc_ver()[0] != "glibc":
