@@ -11,6 +11,7 @@ from halfstep.kernels.gating import gated
 from halfstep.kernels.heads import by_role
 from halfstep.kernels.layer_norm import Branch, add_and_norm
 from halfstep.kernels.linear import linear
+from halfstep.kernels.prepared import prepared
 
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 8e-3}
 DTYPES = st.sampled_from(list(TOLERANCES))
@@ -88,3 +89,11 @@ def test_a_large_weight_gives_the_same_bits_on_any_number_of_threads(build, monk
         assert all(map(torch.equal, with_gradients(linear, x, weight), expected))
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("outputs", [20, 601])
+def test_a_single_row_gets_the_same_bits_as_in_a_batch(build, monkeypatch, outputs):
+    monkeypatch.setattr(machine, "has_slow_blas", lambda: True)
+    layer, x = prepared(torch.randn(outputs, 700), torch.randn(outputs), torch.float32), torch.randn(3, 700)
+    for options in ({"with_bias": False}, {"with_gelu": True}):
+        assert torch.equal(layer(x[1:2], **options), layer(x, **options)[1:2])

@@ -64,10 +64,40 @@ static void pack_weight_task(const void *context, int64_t index, void *scratch) 
 INLINE int64_t stretch_of(int64_t depth) { return ceil_div(depth, ceil_div(depth, DEPTH)); }
 INLINE int64_t block_of(int64_t depth) { return max64(1, BLOCK_BYTES / (stretch_of(depth) * PANEL * 4)) * PANEL; }
 
+// A single row, as in generation, waits only for the weight, so several panels stream in side by side.
+enum { ABREAST = 4 };
+
+static void multiply_row(float *c, const float *start, const float *a, const float *panels, int64_t pitch,
+                         int64_t depth) {
+    vec sums[ABREAST][VECTORS] = {0};
+    for (int64_t k = 0; k < depth; k++)
+        UNROLL for (int n = 0; n < ABREAST; n++) {
+            const float *b = panels + (n * pitch + k) * PANEL;
+            UNROLL for (int column = 0; column < PANEL; column += 16) __builtin_prefetch(b + 256 + column);
+            UNROLL for (int v = 0; v < VECTORS; v++)
+                sums[n][v] = add_product(sums[n][v], splat(a[k]), load(b, v * LANES, LANES, false));
+        }
+    UNROLL for (int v = 0; v < ABREAST * VECTORS; v++) {
+        vec before = start ? load(start, v * LANES, LANES, false) : splat(0);
+        store(c, v * LANES, LANES, false, before + sums[v / VECTORS][v % VECTORS]);
+    }
+}
+
+// Leaves in `part` the columns that are too few for that.
+static void take_single_row(const ProductJob *job, Part *part) {
+    const int64_t stretch = stretch_of(job->depth), first = part->first;
+    for (int64_t j = first; j + ABREAST * PANEL <= part->last; j += ABREAST * PANEL, part->first = j)
+        for (int64_t k = 0; k < job->depth; k += stretch)
+            multiply_row(job->out + j, k ? job->out + j : job->bias ? job->bias + j : NULL, job->a + k,
+                         job->panels + j * job->depth + k * PANEL, job->depth, min64(stretch, job->depth - k));
+    if (job->with_gelu) gelu_of_block(job->out + first, 0, 1, part->first - first);
+}
+
 // Without `panels`, each block of the weight is packed into scratch space just before its use.
 static void product_task(const void *context, int64_t index, void *scratch) {
     const ProductJob job = *(const ProductJob *)context;
-    const Part part = part_of(job.cuts, index, job.rows, job.columns);
+    Part part = part_of(job.cuts, index, job.rows, job.columns);
+    if (job.rows == 1 && job.panels) take_single_row(&job, &part);
     const int64_t stretch = stretch_of(job.depth), block = block_of(job.depth);
     for (int64_t k = 0; k < job.depth; k += stretch) {
         const int64_t depth = min64(stretch, job.depth - k);
