@@ -124,3 +124,52 @@ def test_a_video_without_sound_or_without_pyav_is_explained(tmp_path, suffix, mo
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(AudioError, match=r"is an .* file\. Install .*halfstep\[av\]"):
         load_audio(path, RATE)
+
+
+def tone_file(path, codec, rate, layout):
+    """Two seconds at 440 Hz."""
+    av = pytest.importorskip("av")
+    with av.open(str(path), "w") as media:
+        stream = media.add_stream(codec, rate=rate, layout=layout)
+        wave = 0.3 * np.sin(2 * np.pi * 440 * np.arange(2 * rate, dtype=np.float32) / rate)
+        frame = av.AudioFrame.from_ndarray(wave[None], format="flt", layout="mono")
+        frame.sample_rate = rate
+        media.mux([*stream.encode(frame), *stream.encode(None)])
+    return path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "second"),
+    [
+        ("a.mp3", "mp3", (16000, "mono")),
+        ("a.aac", "aac", (48000, "mono")),
+        ("a.aac", "aac", (16000, "stereo")),
+    ],
+)
+def test_files_that_are_joined_end_to_end_keep_their_length_and_pitch(tmp_path, name, codec, second):
+    path = tmp_path / name
+    path.write_bytes(tone_file(path, codec, 16000, "mono") + tone_file(path, codec, *second))
+    samples = load_audio(path, 16000).samples
+    assert len(samples) / 16000 == pytest.approx(4, abs=0.35)
+    assert abs(np.fft.rfft(samples[-24000:-8000])).argmax() == 440
+
+
+def test_a_glitch_is_silence_but_much_damage_is_refused(tmp_path, said):
+    path = tmp_path / "a.m4a"
+    healthy = tone_file(path, "aac", 48000, "mono")
+    length, start = len(load_audio(path, 16000).samples), healthy.index(b"mdat") + 2000
+    path.write_bytes(healthy[:start] + b"\xff" * 400 + healthy[start + 400 :])
+    assert len(load_audio(path, 16000).samples) == length and "a.m4a has glitches" in said.text
+    path.write_bytes(healthy[:start] + b"\xff" * 6000 + healthy[start + 6000 :])
+    with pytest.raises(AudioError, match="damaged"):
+        load_audio(path, 16000)
+
+
+def test_linked_folders_and_broadcasts_are_found(tmp_path):
+    (inside := tmp_path / "inside").mkdir()
+    (outside := tmp_path / "outside").mkdir()
+    (inside / "link").symlink_to(outside)
+    (outside / "loop").symlink_to(inside)
+    tone_file(outside / "news.ts", "aac", 16000, "mono")
+    (inside / "program.ts").write_text("Good morning" * 100)
+    assert find_audio(inside) == [inside / "link/news.ts"]

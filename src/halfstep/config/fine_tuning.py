@@ -36,6 +36,8 @@ def settle(
 ) -> CtcConfig:
     """The config with the trained model's architecture and features, and with a note where it had others."""
     values = trained.model_dump(mode="json")
+    if _takes_waveform(values["encoder"]):  # how the model was pre-trained must not freeze it now
+        values["encoder"]["extractor"]["gradient_scale"] = 1.0
     asked = _asked_for(draft, values, document)
     encoder, other = asked["encoder"], values["encoder"]
     schedule = _with_real_width(draft, encoder.get("width"), other.get("width"))

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ AUDIO_SUFFIXES = frozenset(
     {".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".sph", ".aif", ".aiff", ".au", ".caf"}
     | {".w64", ".m4a", ".m4b", ".aac", ".wma", ".amr", ".mp4", ".mov", ".mka", ".mkv", ".webm"}
     | {".m4v", ".avi", ".wmv", ".flv", ".mpg", ".mpeg", ".m2ts", ".3gp", ".ogv"}
+    | {".mts", ".vob", ".ac3", ".eac3", ".mp2", ".aifc", ".wv", ".ape"}
 )
 _SOURCE_RATES = range(1_000, 768_001)
 _TRIM_HOP, _TRIM_HOPS_PER_FRAME, _TRIM_DECIBELS = 512, 4, 60
@@ -110,13 +112,20 @@ def rounding_allowance(duration: float) -> float:
 
 def find_audio(folder: str | Path) -> list[Path]:
     """The files with an audio or video extension at any depth, sorted. Hidden ones are not listed."""
-    return sorted(
-        path
-        for path in Path(folder).rglob("*")
-        if path.suffix.lower() in AUDIO_SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    )
+    found, entered = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        entered.add(os.path.realpath(parent))
+        new = (name for name in sorted(folders) if os.path.realpath(Path(parent, name)) not in entered)
+        folders[:] = [name for name in new if not name.startswith(".")]
+        found += filter(_is_recording, (Path(parent, name) for name in names if not name.startswith(".")))
+    return sorted(found)
+
+
+def _is_recording(path: Path) -> bool:
+    if path.suffix.lower() == ".ts":  # also TypeScript's; each packet of a broadcast begins with a G
+        with suppress(OSError), path.open("rb") as file:
+            return file.read(3 * 188)[::188] == b"GGG"
+    return path.suffix.lower() in AUDIO_SUFFIXES
 
 
 def trim_silence(samples: Samples) -> Samples:

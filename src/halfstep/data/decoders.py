@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from halfstep.data import mp3
 from halfstep.data.tars import MemberFile, open_member
+from halfstep.data.tracks import track_pieces
 from halfstep.errors import AudioError
 
 Samples = NDArray[np.float32]
@@ -108,7 +109,7 @@ def _reopened(file: Any) -> io.BytesIO | MemberFile | bytes:
 def _decode_with_libsndfile(
     path: str, file: BinaryIO, head: bytes, offset: float, duration: float | None
 ) -> Iterator[Decoded]:
-    quietly = mp3.muted_decoder if mp3.is_mp3(head) else nullcontext()
+    quietly = mp3.muted_decoder if mp3.is_mp3(head) or path.lower().endswith(".mp3") else nullcontext()
     try:
         with quietly:
             sound = _Sound(_reopened(file))
@@ -239,7 +240,7 @@ def _read_track(path: str, media: Any, offset: float, duration: float | None) ->
         media.seek(int((origin + offset - 1) / track.time_base), stream=track)
     pieces: list[Samples] = []
     end = rate = held = 0
-    for position, piece, rate in _placed_pieces(media, track, origin, offset if seeks else 0):
+    for position, piece, rate in _placed_pieces(path, media, track, origin, offset if seeks else 0):
         start, end = round(offset * rate), position + len(piece)
         stop = np.inf if duration is None else start + round(duration * rate)
         if held >= _BLOCK_FRAMES:
@@ -260,30 +261,27 @@ def _read_track(path: str, media: Any, offset: float, duration: float | None) ->
 
 
 def _placed_pieces(
-    media: Any, track: Any, origin: float, sought: float
+    path: str, media: Any, track: Any, origin: float, sought: float
 ) -> Iterator[tuple[int, Samples, int]]:
     """Each piece of the track with its position and rate. Where a video has no sound, they are silence."""
     import av
 
-    to_float: Any = av.AudioResampler(format="fltp")
-    position = rate = 0
+    position = None
     has_video = bool(media.streams.video)
     # In a broadcast, or in a damaged file, the clock may jump although no time passes.
     latest = 0 if media.format.flags & av.format.Flags.ts_discont.value else (media.duration or 0) / 1e6
-    for frame in media.decode(track):
-        if not rate:
-            rate = frame.sample_rate
-            position = round(min(frame.time - origin, sought) * rate) if sought else 0
-        gap = frame.time - origin - position / rate if has_video and frame.time is not None else 0
-        if gap < -_JUMP_SECONDS or (gap > _JUMP_SECONDS and frame.time - origin > latest):
+    for time, samples, rate in track_pieces(path, media, track):
+        if position is None:
+            position = round(min((time or 0) - origin, sought) * rate) if sought else 0
+        gap = time - origin - position / rate if has_video and time is not None else 0
+        if gap < -_JUMP_SECONDS or (gap > _JUMP_SECONDS and (time or 0) - origin > latest):
             origin += gap
         elif gap > _LEAST_GAP_SECONDS:
             for missing in range(round(gap * rate), 0, -rate):
-                yield position, np.zeros((min(missing, rate), frame.layout.nb_channels), np.float32), rate
+                yield position, np.zeros((min(missing, rate), samples.shape[1]), np.float32), rate
                 position += min(missing, rate)
-        for converted in to_float.resample(frame):
-            yield position, converted.to_ndarray().T, rate
-            position += converted.samples
+        yield position, samples, rate
+        position += len(samples)
 
 
 def _stated_seconds(media: Any, track: Any, is_mp4: bool) -> float | None:
