@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import soundfile
 from hypothesis import HealthCheck, settings
 
 import halfstep
+from halfstep.cli.main import main
 
 settings.register_profile(
     "halfstep", max_examples=30, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
@@ -40,6 +42,19 @@ def said(caplog):
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command in this process, and gives its exit status, output and errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["halfstep", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return run
 
 
 TINY_CONFIG = """

@@ -1,4 +1,4 @@
-"""Fast training and inference for speech models, from NeMo's configs, manifests and model files."""
+"""Fast training and inference for speech and language models, from the files that NeMo's users have."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

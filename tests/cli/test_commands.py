@@ -5,20 +5,10 @@ import sys
 
 import pytest
 
-from halfstep.cli.main import main
-
 
 @pytest.fixture
-def halfstep(monkeypatch, capsys):
-    """Runs the command in this process, and gives its exit status, output and errors."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["halfstep", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
+def halfstep(command):
+    return command
 
 
 def test_help_imports_no_torch():

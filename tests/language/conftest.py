@@ -1,6 +1,5 @@
 import io
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -8,7 +7,6 @@ import sentencepiece
 import tokenizers
 
 import halfstep
-from halfstep.cli.main import main
 
 CONFIG = """
 task: language
@@ -65,16 +63,3 @@ def counter(texts, tmp_path_factory):
     return halfstep.train(
         texts / "tiny.yaml", ["schedule.name=linear"], max_steps=150, batch_size=16, **flags
     )
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Runs the command in this process, and gives its exit status, output and errors."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["halfstep", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run

@@ -8,7 +8,7 @@ from halfstep.cli import data, inference, language, report, training
 from halfstep.errors import TrainingError, UserError
 
 app = typer.Typer(
-    help="Train and run speech models, fast, from NeMo's configs, manifests and .nemo files.",
+    help="Train and run speech and language models, fast, from NeMo's configs, manifests and .nemo files.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
