@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from halfstep.compat import hf_bert, hf_folder, hub, nemo_trainer
+from halfstep.compat import nemo_trainer
 from halfstep.compat.nemo_translation import OFF, Block
 from halfstep.config.document import Document, join
 from halfstep.config.punctuation import FrozenParts, LabelConfig, TrainTextSplit
@@ -77,6 +77,8 @@ def translate_punctuation(root: Block, model: Block) -> dict[str, Block]:
 
 def _translate_encoder(model: Block) -> None:
     """As in NeMo, an encoder with a config of its own starts from random weights."""
+    from halfstep.compat import hf_bert, hf_folder  # they load PyTorch, which other configs do without
+
     translation, encoder, tokenizer = (
         model.translation,
         model.child("language_model"),
@@ -111,6 +113,8 @@ def _translate_encoder(model: Block) -> None:
 
 
 def _full_name(name: str) -> str:
+    from halfstep.compat import hub
+
     return name if Path(name).exists() else hub.repository_named(name) or name
 
 
