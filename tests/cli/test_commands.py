@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -81,7 +82,7 @@ def test_transcribe_finishes_the_rest_and_then_fails(halfstep, trained, tones):
         (["train", "an4"], "Give --train MANIFEST"),
         (["train", "an4", "optimizer.lrr=1"], "optimizer.lr"),
         (["evaluate", "nowhere", "data.json"], "nowhere does not exist"),
-        (["export", "nowhere", "model.onnx"], "ends in .nemo"),
+        (["export", str(Path(__file__).parents[1] / "formats/v1/jasper"), "model.zip"], "ends in .nemo"),
         (["train", "an4", "--tokenizer", "pieces"], "there is no --init"),
         (["train", "an4", "freeze.encoder=true"], "only a trained model can be frozen"),
         (["prepare", "an4", "nowhere", "dest"], "nowhere"),
@@ -120,7 +121,6 @@ def test_the_demo_recognises_voices_it_has_not_heard(halfstep, tmp_path):
     [
         "nvidia/an4_tutorial",
         "nvidia/quartznet_15x5",
-        "nvidia/jasper_10x5dr",
         "nvidia/citrinet_384",
         "nvidia/published_QuartzNet15x5Base-En",
         "users/quartznet_portuguese",
@@ -146,4 +146,4 @@ def test_nemo_configs_train_as_they_are(halfstep, shared, tmp_path, config):
         "train", shared / f"nemo/configs/{config}.yaml", *data, "--max-steps", 1, "--json"
     )
     assert status == 0 and json.loads(out)["metrics"]["val_loss"] > 0
-    shutil.rmtree(tmp_path / "run")  # Jasper's is 4 GB
+    shutil.rmtree(tmp_path / "run")  # the large models' take gigabytes

@@ -1,8 +1,10 @@
+import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from halfstep.kernels import native
 
@@ -15,10 +17,13 @@ def sixteen_lane_library(tmp_path_factory):
     """AVX-512's vector width, lowered by the compiler to instructions that any CPU runs."""
     if not shutil.which("cc"):
         pytest.skip("needs a C compiler")
-    library = tmp_path_factory.mktemp("kernels") / "kernels.so"
+    own = tmp_path_factory.getbasetemp()
+    library = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels.so"  # built once
     sources = sorted((Path(native.__file__).parent / "csrc").glob("*.c"))
     flags = ["-O1", "-DLANES=16", "-Wno-psabi", "-fno-strict-aliasing", "-shared", "-fPIC"]
-    subprocess.run(["cc", *flags, *sources, "-lm", "-o", library], check=True)
+    with FileLock(f"{library}.lock"):
+        if not library.exists():
+            subprocess.run(["cc", *flags, *sources, "-lm", "-o", library], check=True)
     return library
 
 

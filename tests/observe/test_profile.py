@@ -25,6 +25,7 @@ from halfstep.models.ctc import CtcNetwork
 from halfstep.nn.weights import initialize
 from halfstep.observe.profile import Profiler, trace
 from halfstep.observe.profile.modules import folded_names
+from halfstep.observe.profile.tables import module_cells, op_cells
 from halfstep.phases import PhaseClock, phase
 
 CPU = torch.device("cpu")
@@ -279,26 +280,25 @@ def test_the_csv_files_hold_every_row(profile, tmp_path):
 
 
 def printed(table):
-    console = Console(file=io.StringIO(), width=200)
+    console = Console(file=io.StringIO(), width=80)
     console.print(table)
     return console.file.getvalue()
 
 
 def test_the_terminals_tables_are_short_and_narrow(profile):
-    assert len(profile.op_table().rows) == 10 < len(profile.ops)
-    assert "\n  layers.* " in printed(profile.module_table())
-    model = nn.ModuleDict({"q" * 150: nn.Linear(2, 2)})
-    long = record(model, lambda: model["q" * 150](torch.ones(2)))
-    for table in (long.op_table(), long.module_table(0)):
-        text = printed(table)
-        assert max(map(len, text.splitlines())) <= 100 and text.count("q") >= 150 and "…" not in text
+    assert "\n  layers.* " in printed(module_cells(profile.modules).for_terminal())
+    model = nn.ModuleDict({"q" * 150 + "end": nn.Linear(2, 2)})
+    ops = record(model, lambda: model["q" * 150 + "end"](torch.ones(2))).ops
+    text = printed(op_cells(ops).shortened(1, 80).for_terminal())
+    assert len(text.splitlines()) == 3 + len(ops) and "…qq" in text and "qend " in text
+    assert all(op.name in text for op in ops)
 
 
 def test_odd_names_stay_text(tmp_path):
     name = "=SUM(A1)|[b]<i>*"
     model = nn.ModuleDict({name: nn.Linear(2, 2)})
     profile = record(model, lambda: model[name](torch.ones(2)))
-    assert name in printed(profile.op_table())
+    assert name in printed(op_cells(profile.ops).for_terminal())
     profile.write(tmp_path)
     assert all(f"'{name}" in (tmp_path / file).read_text() for file in ("ops.csv", "modules.csv"))
     with SummaryWriter(str(tmp_path)) as writer:

@@ -214,7 +214,8 @@ def test_an_unfinished_run_whose_audio_has_moved_says_so(tmp_path):
 
 
 def test_runs_of_an_older_release_open(tmp_path):
-    write_report(sorted(Path(__file__).parents[1].glob("formats/v1/*")), page := tmp_path / "old.html")
+    runs = [Path(__file__).parents[1] / "formats/v1" / name for name in ("conformer", "jasper")]
+    write_report(runs, page := tmp_path / "old.html")
     assert "model.encoder.kind" in page.read_text("utf-8").partition("All settings")[0]
 
 

@@ -120,7 +120,7 @@ def test_times_and_words_are_shown(show, tmp_path):
         "1",
         "s",
     ]
-    cells = ["text", "50.0%", "", "10 ms", "2", "2 GFLOP/s", "text", "text"]
+    cells = ["text", "50.0%", "", "10 ms", "2", "2 GFLOP/s", "–", "text", "text"]
     assert page.locator("#operations tbody tr > *").all_inner_texts() == cells
     english, _, persian = page.locator(".example").all()
     marks = english.locator("dd mark").evaluate_all("all => all.map(m => [m.className, m.textContent])")

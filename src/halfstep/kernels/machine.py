@@ -37,8 +37,9 @@ def has_slow_blas() -> bool:
 
 def release_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.malloc_trim(ctypes.c_size_t(2**62))  # the heap keeps its addresses, and their huge pages
+        (libc := ctypes.CDLL(None)).malloc_trim(0)
+        if keep_freed_memory.cache_info().currsize:
+            _reserve_huge_pages(libc)
 
 
 @functools.cache
@@ -50,7 +51,11 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(trim_threshold, -1)
     libc.mallopt(most_mappings, 0)
-    # Grow the heap once, untouched, and ask for huge pages there: that takes addresses, not memory.
+    _reserve_huge_pages(libc)
+
+
+def _reserve_huge_pages(libc: ctypes.CDLL) -> None:
+    """Grows the heap, untouched, and asks for huge pages there: that takes addresses, not memory."""
     size = os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE
     libc.malloc.restype = ctypes.c_void_p
     if start := libc.malloc(ctypes.c_size_t(size)):

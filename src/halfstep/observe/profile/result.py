@@ -4,7 +4,6 @@ import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rich.table import Table
 from tensorboardX import SummaryWriter
 
 from halfstep.observe.profile.rows import ModuleTime, Op, module_times, operations
@@ -38,12 +37,6 @@ class Profile:
     def padding_share(self, needed_flops: float) -> float:
         """Of `flops`, those on padding, gaps and unused outputs, given the task's count for the same step."""
         return max(self.flops - self.recomputed_flops - needed_flops, 0) / self.flops if self.flops else 0.0
-
-    def op_table(self, count: int = 10) -> Table:
-        return op_cells(self.ops[:count]).for_terminal()
-
-    def module_table(self, least_share: float = 0.01) -> Table:
-        return module_cells([each for each in self.modules if each.share >= least_share]).for_terminal()
 
     def write(self, folder: Path) -> None:
         """ops.csv, modules.csv and trace.json."""
