@@ -112,7 +112,7 @@ def rounding_allowance(duration: float) -> float:
 
 def find_audio(folder: str | Path) -> list[Path]:
     """The files with an audio or video extension at any depth, sorted. Hidden ones are not listed."""
-    found, entered = [], set()
+    found, entered = list[Path](), set[str]()
     for parent, folders, names in os.walk(folder, followlinks=True):
         entered.add(os.path.realpath(parent))
         new = (name for name in sorted(folders) if os.path.realpath(Path(parent, name)) not in entered)

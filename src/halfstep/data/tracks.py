@@ -25,7 +25,9 @@ def track_pieces(path: str, media: Any, track: Any) -> Iterator[Piece]:
     """All with the rate and the channels of the first. A packet that cannot be decoded is silence."""
     import av
 
-    first = form = converter = None
+    first: Any = None
+    form: tuple[str, str, int] | None = None
+    converter = None
     for frame in _frames(path, media, track):
         if isinstance(frame, float):
             if first:
