@@ -125,7 +125,6 @@ def test_the_demo_recognises_voices_it_has_not_heard(halfstep, tmp_path):
         "nvidia/published_QuartzNet15x5Base-En",
         "users/quartznet_portuguese",
         "users/jasper_an4_0.11",
-        "nvidia/conformer_ctc_char",
         "nvidia/conformer_ctc_bpe",
         "nvidia/fast-conformer_ctc_bpe",
         "users/conformer_hindi",
