@@ -8,22 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import halfstep
-from halfstep.cli.main import main
 from halfstep.config.punctuation import WindowConfig
 from halfstep.tasks.punctuation_batches import windows_over
 from halfstep.tasks.punctuation_scores import report
 from halfstep.tasks.words import Word
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["halfstep", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
 
 
 def bare(line):
