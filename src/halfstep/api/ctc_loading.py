@@ -34,17 +34,21 @@ def load_recognizer(path: Path, options: LoadOptions) -> Recognizer:
     is_int8 = precision == "int8" and suits_int8(device)
     chosen = choose_precision("fp32" if precision == "int8" else precision, device)
     network, vocabulary = read_model(path, options.tokenizer, options.feature_style)
-    if not vocabulary.symbols:
-        raise UserError(
-            f"{model} is only pre-trained: it has no CTC head, so it cannot write text. Fine-tune it with "
-            f"`halfstep train CONFIG --init {model}`, or give a model that was fine-tuned."
-        )
+    require_head(vocabulary, model)
     network.to(device, chosen.weight_dtype)
     if is_int8:
         use_int8(network)
     elif native.handles(network.head.weight):
         prepare(network.encoder, chosen.dtype)
     return Recognizer(network, vocabulary, chosen.dtype, replicas_of(network, device, options.devices))
+
+
+def require_head(vocabulary: Vocabulary, model: Source) -> None:
+    if not vocabulary.symbols:
+        raise UserError(
+            f"{model} is only pre-trained: it has no CTC head, so it cannot write text. Fine-tune it with "
+            f"`halfstep train CONFIG --init {model}`, or give a model that was fine-tuned."
+        )
 
 
 def suits_int8(device: torch.device) -> bool:

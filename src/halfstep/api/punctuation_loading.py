@@ -6,6 +6,7 @@ from halfstep.api.ctc_loading import suits_int8
 from halfstep.api.finding import LoadOptions
 from halfstep.compat import hf_folder
 from halfstep.compat.nemo_punctuation_import import read_nemo_punctuation
+from halfstep.data.sources import Source
 from halfstep.engine.precision import choose_precision
 from halfstep.errors import UserError
 from halfstep.kernels import native
@@ -22,13 +23,7 @@ _TYPICAL_TEXT = (
 
 
 def load_punctuator(path: Path, options: LoadOptions) -> Punctuator:
-    if hf_folder.model_type(path):
-        raise UserError(
-            f"{options.name} is only an encoder: it has no heads for marks and capitals. Train those with "
-            f"`halfstep train punctuation --init {options.name} --train TEXT`."
-        )
-    if options.tokenizer or options.feature_style:
-        raise UserError(f"--tokenizer and --feature-style do not apply to {options.name}. Leave them out.")
+    require_usable(path, options.name, options.tokenizer, options.feature_style)
     if options.devices != 1:
         note("a punctuation model runs on one device")
     is_int8 = options.precision == "int8" and suits_int8(options.device)
@@ -41,6 +36,16 @@ def load_punctuator(path: Path, options: LoadOptions) -> Punctuator:
     elif native.handles(network.mark_head.out.weight):
         prepare(network.encoder, chosen.dtype)
     return punctuator
+
+
+def require_usable(path: Path, name: Source, tokenizer: Source | None, feature_style: str | None) -> None:
+    if hf_folder.model_type(path):
+        raise UserError(
+            f"{name} is only an encoder: it has no heads for marks and capitals. Train those with "
+            f"`halfstep train punctuation --init {name} --train TEXT`."
+        )
+    if tokenizer or feature_style:
+        raise UserError(f"--tokenizer and --feature-style do not apply to {name}. Leave them out.")
 
 
 def read_punctuation_model(path: Path) -> PunctuationModel:

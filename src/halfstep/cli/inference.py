@@ -164,11 +164,11 @@ def punctuate(
 
 def export(
     model: Model,
-    dest: Annotated[str, Argument(metavar="DEST", help="NAME.nemo; a folder for a language model.")],
+    dest: Annotated[str, Argument(metavar="DEST", help="NAME.nemo, NAME.onnx, or a folder.")],
     tokenizer: Tokenizer = None,
     feature_style: FeatureStyle = None,
 ) -> None:
-    """Write a speech model as a .nemo file, or a language model for transformers."""
+    """Write a model for NeMo or ONNX Runtime, or a language model as a folder for transformers."""
     print(halfstep.export(model, dest, tokenizer=tokenizer, feature_style=feature_style))
 
 

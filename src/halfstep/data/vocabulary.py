@@ -32,7 +32,7 @@ class Vocabulary(ABC):
         self.symbols, self._joins_marks = symbols, joins_marks
         self.blank = len(symbols) if blank is None else blank
         """Where the model's makers put blank among the symbols. Users are shown the classes in that order."""
-        self._surfaces = surfaces
+        self.surfaces = surfaces
         ordinary = [symbol for symbol in symbols if not _SPECIAL_SYMBOL.fullmatch(symbol)]
         self._special = frozenset(symbols).difference(ordinary)
         letters = unicodedata.normalize("NFC", " ".join(ordinary))
@@ -41,7 +41,7 @@ class Vocabulary(ABC):
         # As in NeMo, a mark that can continue a word joins the word before it across one space.
         inner = "".join(symbol for symbol in ordinary if not symbol.startswith((_WORD_START, "##")))
         marks = re.escape("".join(sorted(filter(is_punctuation, set(inner)))))
-        self._word = re.compile(rf"\S+(?:\s[{marks}]\S*)*" if marks and joins_marks else r"\S+")
+        self.word_pattern = re.compile(rf"\S+(?:\s[{marks}]\S*)*" if marks and joins_marks else r"\S+")
 
     @property
     def shown_order(self) -> list[int]:
@@ -88,7 +88,7 @@ class Vocabulary(ABC):
 
     def words(self, ids: Sequence[int]) -> list[tuple[str, int, int]]:
         """Each word of `decode(ids)`, with the index in `ids` of its first and its last token."""
-        surfaces = [self._surfaces[token] for token in ids]
+        surfaces = [self.surfaces[token] for token in ids]
         token_at = [index for index, surface in enumerate(surfaces) for _ in surface]
         text = b"".join(surfaces).decode(errors="surrogateescape")
         byte_at = [0, *accumulate(len(character.encode(errors="surrogateescape")) for character in text)]
@@ -98,7 +98,7 @@ class Vocabulary(ABC):
                 token_at[byte_at[word.start()]],
                 token_at[byte_at[word.end()] - 1],
             )
-            for word in self._word.finditer(text)
+            for word in self.word_pattern.finditer(text)
         ]
 
 

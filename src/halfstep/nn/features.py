@@ -20,8 +20,8 @@ _WINDOWS: dict[str, Callable[..., Tensor]] = {
     "bartlett": torch.bartlett_window,
     "none": lambda size, periodic: torch.ones(size),
 }
-_DEVIATION_GUARD = 1e-5
-_VARIANCE_GUARD = 1e-7
+DEVIATION_GUARD = 1e-5
+VARIANCE_GUARD = 1e-7
 
 
 def mel_filters(config: FeatureConfig) -> Tensor:
@@ -52,19 +52,19 @@ class MelFeatures(nn.Module):
         # Drawing dither afresh would take longer than the FFT, so each clip gets this at a random offset.
         self._noise = torch.randn(2**16, generator=torch.Generator().manual_seed(0)) * config.dither
         mirrored = config.edges == "reflect"
-        self._margin = (config.fft_size - (0 if config.centered else config.hop_samples)) // 2
-        self._spare_samples = 2 * self._margin - config.fft_size + mirrored * config.hop_samples
-        self._fewest_samples = max(
-            config.hop_samples - self._spare_samples, mirrored * (config.fft_size // 2 + 1)
+        self.margin = (config.fft_size - (0 if config.centered else config.hop_samples)) // 2
+        self.spare_samples = 2 * self.margin - config.fft_size + mirrored * config.hop_samples
+        self.fewest_samples = max(
+            config.hop_samples - self.spare_samples, mirrored * (config.fft_size // 2 + 1)
         )
 
     def frames_for(self, samples: int) -> int:
-        return (max(samples, self._fewest_samples) + self._spare_samples) // self.config.hop_samples
+        return (max(samples, self.fewest_samples) + self.spare_samples) // self.config.hop_samples
 
     def forward(self, wave: Tensor) -> Tensor:
         """One clip of at least an FFT's length, in plain PyTorch: [samples] -> [frames, mels]."""
         frames = self._padded(wave).unfold(0, self.config.window_samples, self.config.hop_samples)
-        count = (wave.shape[0] + self._spare_samples) // self.config.hop_samples
+        count = (wave.shape[0] + self.spare_samples) // self.config.hop_samples
         spectrum = torch.fft.rfft(frames[:count] * self.window, self.config.fft_size)
         power = torch.view_as_real(spectrum).square().sum(2).pow(self.config.power / 2)
         return self._finish(power @ self.filters.T, Layout())
@@ -73,7 +73,7 @@ class MelFeatures(nn.Module):
         """Clips of any length on the host -> [frames, mels] on the model's device."""
         layout = PackedLayout([self.frames_for(len(wave)) for wave in waves], self.window.device)
         long_enough = (
-            F.pad(w, (0, short)) if (short := self._fewest_samples - len(w)) > 0 else w for w in waves
+            F.pad(w, (0, short)) if (short := self.fewest_samples - len(w)) > 0 else w for w in waves
         )
         padded = [self._padded(wave) for wave in long_enough]
         starts = PackedLayout([len(wave) for wave in padded]).starts
@@ -93,12 +93,12 @@ class MelFeatures(nn.Module):
         mode = "reflect" if config.edges == "reflect" else "constant"
         inset = (config.fft_size - config.window_samples) // 2
         if config.centered:
-            before = self._margin - inset
+            before = self.margin - inset
             return F.pad(self._emphasized(wave)[None], (before, config.window_samples - before), mode)[0]
-        padded = self._emphasized(F.pad(wave[None], (self._margin, self._margin), mode)[0])
+        padded = self._emphasized(F.pad(wave[None], (self.margin, self.margin), mode)[0])
         if config.edges == "zeros" and config.preemphasis:
             # Models were trained so: all is silenced from the clip's length on, counted with the padding.
-            padded = F.pad(padded[: wave.shape[0]], (0, 2 * self._margin))
+            padded = F.pad(padded[: wave.shape[0]], (0, 2 * self.margin))
         return padded[inset:]
 
     def _emphasized(self, wave: Tensor) -> Tensor:
@@ -118,7 +118,7 @@ class MelFeatures(nn.Module):
         if config.normalize == "all_features":
             variances = variances.mean(1, keepdim=True) + means.var(1, correction=0, keepdim=True)
             means, counts = means.mean(1, keepdim=True), counts * config.width
-        deviations = (variances * counts / (counts - 1).clamp_min(1)).sqrt() + _DEVIATION_GUARD
+        deviations = (variances * counts / (counts - 1).clamp_min(1)).sqrt() + DEVIATION_GUARD
         return (mels - layout.spread(means)) / layout.spread(deviations)
 
 
@@ -129,17 +129,17 @@ class Waveform(nn.Module):
 
     def __init__(self, config: WaveformConfig, fewest_samples: int) -> None:
         super().__init__()
-        self.config, self._fewest_samples = config, fewest_samples
+        self.config, self.fewest_samples = config, fewest_samples
         self.register_buffer("like", torch.empty(0), persistent=False)  # follows the model's device and type
 
     def frames_for(self, samples: int) -> int:
-        return max(samples, self._fewest_samples)
+        return max(samples, self.fewest_samples)
 
     def forward(self, wave: Tensor) -> Tensor:
         """One clip, in plain PyTorch: [samples] -> [samples, 1]."""
         if self.config.normalize:
             wave = wave - wave.mean()
-            wave = wave / (wave.square().mean() + _VARIANCE_GUARD).sqrt()
+            wave = wave / (wave.square().mean() + VARIANCE_GUARD).sqrt()
         return wave[:, None]
 
     def packed(self, waves: Sequence[Tensor]) -> tuple[Tensor, PackedLayout]:
