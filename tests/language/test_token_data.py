@@ -140,9 +140,12 @@ def test_a_large_text_is_cached_until_it_changes(tmp_path, monkeypatch, said):
     assert said.text.count("up to date") == 2
 
 
+CODES = {"u1": 1, "i1": 2, "i2": 3, "i4": 4, "i8": 5, "f8": 6, "f4": 7, "u2": 8}
+
+
 def write_megatron(prefix, sentences, firsts, dtype, is_lazy=False):
     """After the layouts in Megatron-LM's indexed_dataset.py."""
-    sizes, code, width = [*map(len, sentences)], {"u2": 8, "i4": 4}[dtype], np.dtype(dtype).itemsize
+    sizes, code, width = [*map(len, sentences)], CODES[dtype], np.dtype(dtype).itemsize
     starts, count = np.array([0, *accumulate(sizes)]), len(sentences)
     if is_lazy:
         header = b"TNTIDX\0\0" + struct.pack("<6Q", 1, code, width, count, count, len(firsts))
@@ -154,13 +157,15 @@ def write_megatron(prefix, sentences, firsts, dtype, is_lazy=False):
     np.array([token for each in sentences for token in each], dtype).tofile(f"{prefix}.bin")
 
 
-@pytest.mark.parametrize(("dtype", "is_lazy"), [("u2", False), ("i4", False), ("i4", True)])
+@pytest.mark.parametrize(
+    ("dtype", "is_lazy"), [*((name, False) for name in CODES if "f" not in name), ("i4", True)]
+)
 def test_megatrons_files(tmp_path, said, dtype, is_lazy):
     write_megatron(
         prefix := tmp_path / "v1.2_text_document", [[1, 2], [3], [], [4, 5]], [0, 2, 3, 4], dtype, is_lazy
     )
-    for suffix in ("", ".bin", ".idx"):
-        assert documents_in(f"{prefix}{suffix}") == [[1, 2, 3], [], [4, 5]]
+    for suffix in ("", ".bin", ".idx"):  # Megatron's GPT, too, splits between any two sentences
+        assert documents_in(f"{prefix}{suffix}") == [[1, 2], [3], [], [4, 5]]
     assert "skipped 1 empty document" in said.text
     assert [each.prepared.name for each in token_sources.sources_named([str(tmp_path)])] == [str(prefix)]
     with pytest.raises(UserError, match=r"holds the token 4, .* --tokenizer"):
@@ -171,6 +176,22 @@ def test_megatrons_files(tmp_path, said, dtype, is_lazy):
         os.truncate(f"{prefix}{suffix}", 4)
         with pytest.raises(UserError, match=message):
             documents_in(prefix)
+
+
+def test_megatrons_files_that_hold_more_than_text_are_refused_by_name(tmp_path):
+    prefix, index = tmp_path / "data", tmp_path / "data.idx"
+    write_megatron(prefix, [[1, 2], [3]], [0], "u2")  # NeMo's merging drops the documents
+    (prefix / "cache").mkdir(parents=True)  # as after training in Megatron
+    plain = index.read_bytes()
+    index.write_bytes(plain + bytes([0, 0]))
+    assert documents_in(prefix) == [[1, 2], [3]]
+    for content, message in {plain + bytes([0, 1]): "multimodal", b"MMIDRET" + plain[7:]: "retmmap"}.items():
+        index.write_bytes(content)
+        with pytest.raises(UserError, match=message):
+            documents_in(prefix)
+    write_megatron(prefix, [[1, 2]], [0, 1], "f4")
+    with pytest.raises(UserError, match="floating-point"):
+        documents_in(prefix)
 
 
 def test_splits_fall_between_documents_unless_there_are_few():
