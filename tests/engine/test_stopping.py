@@ -1,0 +1,34 @@
+"""Ending a process that hangs."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+# As in a collective operation, the main thread waits in C, where Python runs no handler.
+HANGS = """
+import ctypes
+from halfstep.engine import stopping
+stopping._ECHO_SECONDS = 0.5
+lock, mutex = ctypes.CDLL(None).pthread_mutex_lock, ctypes.create_string_buffer(64)
+with stopping.stop_requests({}):
+    lock(mutex), print(flush=True), lock(mutex)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="locks a mutex of glibc's")
+@pytest.mark.parametrize(("number", "is_one_of_many"), [(signal.SIGTERM, False), (signal.SIGINT, True)])
+def test_a_second_signal_ends_a_hung_process_and_a_launchers_echo_does_not(number, is_one_of_many):
+    command = [sys.executable, "-c", HANGS.format(is_one_of_many)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            process.stdout.readline()
+            for pause in (0.05, 0.05, 0.6):
+                time.sleep(pause)
+                assert process.poll() is None
+                process.send_signal(number)
+            assert process.wait(10) == 128 + number and "stopped at once" in process.stderr.read()
+        finally:
+            process.kill()
