@@ -15,6 +15,7 @@ from halfstep.engine.outline import Outline
 from halfstep.engine.parallel.cores import cores_for_each, using_threads
 from halfstep.engine.precision import choose_precision
 from halfstep.engine.steps import Steps
+from halfstep.models.compiled import within_compiled
 from halfstep.observe import advice
 from halfstep.observe.record import Finding
 from halfstep.observe.speed import Cost
@@ -44,7 +45,8 @@ class Checkup(Generic[Batch]):
         if self.world.grid.is_split:  # no process can rehearse alone, or be done without
             return list(filter(None, found))
         found.append(advice.slow_process(costs, hosts, self.trainer.task.train.plan.micro_batches_per_step))
-        if micro := next((micro for micro in micro_batches if micro.count), None):
+        micro = next((micro for micro in micro_batches if micro.count), None)
+        if micro and not within_compiled(self.trainer.model):  # each trial would compile it again
             busy_mfu = (mfu or 0) * cost.seconds / advice.compute_seconds(cost) if is_thorough else 1
             found.append(self._other_precision(cost, micro))
             found.append(self._fewer_threads(cost, micro, cores, busy_mfu))

@@ -158,6 +158,9 @@ class FeedForward(Part):
 
 
 class Block(Part):
+    is_compiled = False
+    """In training. See `compiled.py`."""
+
     def __init__(self, config: GptConfig, number: int) -> None:
         super().__init__(config, number)
         self.attention_norm, self.attention = Norm(config), Attention(config, number)

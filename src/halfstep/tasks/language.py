@@ -75,6 +75,8 @@ class LanguageTask:
         self.config, self.tokenizer = config, tokenizer
         self.train, self.val, self.test = train, val, test
         self.model: Gpt = without_values(config.model, tokenizer.size)
+        for block in self.model.blocks:
+            block.is_compiled = config.compile
 
     def loss(self, batch: TokenBatch, dtype: torch.dtype) -> Loss:
         tokens, context, targets = batch.inputs(

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import nn
 
+from halfstep.models.compiled import within_compiled
 from halfstep.phases import named_range
 
 LABEL = "module: "
@@ -27,9 +28,11 @@ def module_ranges(model: nn.Module, is_cuda: bool) -> Iterator[None]:
         if not torch.compiler.is_compiling() and (opened := by_thread[threading.get_ident()]):
             opened.pop().close()
 
+    closed = within_compiled(model)
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            if name and not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+            # A script takes no hooks.
+            if name and module not in closed and not isinstance(module, torch.jit.ScriptModule):
                 hooks.enter_context(
                     module.register_forward_pre_hook(partial(enter, LABEL + name), prepend=True)
                 )
