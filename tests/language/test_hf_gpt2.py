@@ -1,14 +1,19 @@
+import io
 import json
 import shutil
 
 import huggingface_hub
 import pytest
+import sentencepiece
 import torch
 import transformers
 from helpers import metric_rows, relative_error
 
 import halfstep
+from halfstep.compat.hf_sentencepiece import restated
+from halfstep.data.text_tokenizers import Pieces
 from halfstep.errors import UserError
+from halfstep.nn.weights import Linear
 
 REAL, TEXT = "distilbert/distilgpt2", "one two naïve"
 
@@ -38,14 +43,21 @@ def test_logits_and_loss_equal_transformers(texts, tmp_path, settings):
     assert ours.evaluate(tmp_path / "a.txt")["loss"] == pytest.approx(expected.loss.item(), rel=1e-5)
 
 
-@pytest.mark.parametrize("is_tuned", [True, False])
-def test_a_trained_model_is_exported_for_transformers(train_gpt, texts, tmp_path, is_tuned):
+def test_a_loaded_model_keeps_the_matrices_of_its_blocks_once(texts, tmp_path):
+    saved_gpt2(tmp_path, texts)
+    layers = [
+        each
+        for each in halfstep.load(tmp_path, device="cpu").network.blocks.modules()
+        if isinstance(each, Linear)
+    ]
+    assert len(layers) == 8 and all(each.weight.is_meta == bool(each.ready) for each in layers)
+
+
+@pytest.mark.parametrize("kind", ["tuned", "characters", "pieces"])
+def test_a_trained_model_is_exported_for_transformers(train_gpt, texts, tmp_path, kind):
     saved_gpt2(tmp_path / "start", texts)
-    run = (
-        train_gpt(init=tmp_path / "start")
-        if is_tuned
-        else train_gpt("model={bias: false, tie_embeddings: false}")
-    )
+    flags = {"tuned": {"init": tmp_path / "start"}, "pieces": {"tokenizer": texts / "pieces.model"}}
+    run = train_gpt("model={bias: false, tie_embeddings: false}", **flags.get(kind, {}))
     losses = [row["loss"] for row in metric_rows(run.folder)]
     folder, ours = halfstep.export(run.folder, tmp_path / "exported"), halfstep.load(run.folder)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
@@ -58,6 +70,30 @@ def test_a_trained_model_is_exported_for_transformers(train_gpt, texts, tmp_path
     assert torch.equal(halfstep.load(folder).logits(TEXT), ours.logits(TEXT))
     with pytest.raises(UserError, match="is not empty"):
         halfstep.export(run.folder, folder)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"eos_id": -1},
+        {"model_type": "char", "add_dummy_prefix": False},
+        {"model_type": "bpe", "byte_fallback": True, "remove_extra_whitespaces": False},
+        {"model_type": "bpe", "user_defined_symbols": ["<a|b>"], "treat_whitespace_as_suffix": True},
+    ],
+)
+def test_an_exported_sentencepiece_model_gives_the_same_ids(texts, settings):
+    sentencepiece.SentencePieceTrainer.train(
+        input=texts / "text.txt",
+        model_writer=(model := io.BytesIO()),
+        vocab_size=300,
+        hard_vocab_limit=False,
+        minloglevel=2,
+        **settings,
+    )
+    ours, lines = Pieces.of(model.getvalue()), ["", TEXT, "  ﬁve\tfour  😀😀 ", "two<a|b>thee <a|b> o\n"]
+    theirs = restated(ours)
+    assert [theirs.encode(line).ids for line in lines] == [ids.tolist() for ids in ours.encode(lines)]
+    assert theirs.get_vocab_size() == ours.size and theirs.decode(theirs.encode(TEXT).ids).rstrip() == TEXT
 
 
 def test_what_either_side_lacks_is_refused_by_name(train_gpt, texts, tmp_path):

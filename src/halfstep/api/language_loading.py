@@ -14,9 +14,7 @@ from halfstep.data.text_tokenizers import Characters, Tokenizer
 from halfstep.engine.checkpoints import writing_folder
 from halfstep.engine.precision import choose_precision
 from halfstep.errors import UserError
-from halfstep.kernels import native
-from halfstep.models.gpt_weights import filled, without_values
-from halfstep.nn.weights import prepare
+from halfstep.models.gpt_weights import filled, prepare_for_inference, without_values
 from halfstep.tasks.language import TASK, TrainedGpt, read_gpt
 from halfstep.tasks.language_model import LanguageModel
 
@@ -58,8 +56,7 @@ def load_language_model(path: Path, options: LoadOptions) -> LanguageModel:
         read = partial(read_trained, path, options.name, options.tokenizer)
         return SlicedLanguageModel(network, trained.tokenizer, read, options.device, precision, count)
     filled(network, lambda name: trained.source(name).to(options.device, precision.weight_dtype))
-    if native.handles(network.output.head.weight):
-        prepare(network, precision.dtype)
+    prepare_for_inference(network, precision.dtype)
     return LanguageModel(network, trained.tokenizer, precision.dtype)
 
 

@@ -17,11 +17,9 @@ from halfstep.engine.parallel.team import Team
 from halfstep.engine.parallel.world import World
 from halfstep.engine.precision import Precision, choose_device
 from halfstep.errors import UserError
-from halfstep.kernels import native
 from halfstep.messages import counted, note
 from halfstep.models.gpt import Gpt
-from halfstep.models.gpt_weights import without_values
-from halfstep.nn.weights import prepare
+from halfstep.models.gpt_weights import prepare_for_inference, without_values
 from halfstep.tasks.generation import Choice, Sampling
 from halfstep.tasks.language import TrainedGpt
 from halfstep.tasks.language_batches import TokenBatch
@@ -82,6 +80,6 @@ def _open_slice(
     network = without_values(trained.config, trained.tokenizer.size)
     split = SplitModel(network, world.arranged(Grid(slices=world.size)), precision.weight_dtype)
     split.fill(Values(trained.source, is_everywhere=True))
-    if native.handles(network.output.head.weight):
-        prepare(network, precision.dtype)
+    del split  # it holds the plain weights
+    prepare_for_inference(network, precision.dtype)
     return _Slice(network, trained.tokenizer, precision.dtype)

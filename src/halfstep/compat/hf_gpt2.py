@@ -1,7 +1,8 @@
 """GPT-2 as transformers keeps it: reading it, and writing a model of its shape."""
 
 import json
-from collections.abc import Callable
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,17 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from halfstep.compat import hf_folder
+from halfstep.compat.hf_sentencepiece import restated
 from halfstep.compat.named_tokenizers import tokenizer_in
 from halfstep.config.gpt import GptConfig
-from halfstep.data.text_tokenizers import Characters, Subwords, Tokenizer
+from halfstep.data.text_tokenizers import Characters, Pieces, Subwords, Tokenizer
 from halfstep.errors import UserError
 from halfstep.messages import listed, note
 from halfstep.models.gpt import EMBEDDING, HEAD
 from halfstep.models.gpt_weights import without_values
 from halfstep.tasks.folder import check_shapes
 from halfstep.tasks.language import TrainedGpt
+from halfstep.tasks.tensor_files import StoredTensors
 
 _SETTINGS: dict[str, tuple[str, Any]] = {
     "n_layer": ("layers", 12),
@@ -114,15 +117,17 @@ def read_gpt2(folder: Path, supplied: Callable[[], Tokenizer | None]) -> Trained
     }
     # Older files also hold the attention masks, and the tied weight a second time.
     spare = (".attn.bias", ".attn.masked_bias", *["lm_head.weight"] * config.tie_embeddings)
-    found = {name.removeprefix("transformer."): each for name, each in hf_folder.read_weights(folder).items()}
-    if config.tie_embeddings and "lm_head.weight" in found:
-        found.setdefault("wte.weight", found["lm_head.weight"])
-    weights = {name: weight for name, weight in found.items() if not name.endswith(spare)}
-    check_shapes(expected, weights, folder)
+    stored: Mapping[str, Tensor] = hf_folder.read_weights(folder)
+    keys = {key.removeprefix("transformer."): key for key in stored}
+    if config.tie_embeddings and "lm_head.weight" in keys:
+        keys.setdefault("wte.weight", keys["lm_head.weight"])
+    check_shapes(expected, {name: stored[keys[name]] for name in keys if not name.endswith(spare)}, folder)
+    if (files := hf_folder.weight_files(folder))[0].suffix == ".safetensors":
+        stored = ChainMap(*map(StoredTensors, files))  # type: ignore[arg-type]  # none stays once it is read
 
     def source(name: str) -> Tensor:
         name = EMBEDDING if name == HEAD and config.tie_embeddings else name
-        weight = weights[_their_name(name)].float()
+        weight = stored[keys[_their_name(name)]].float()
         if name in (EMBEDDING, HEAD):
             return F.pad(weight[: tokenizer.size], (0, 0, 0, config.padded(tokenizer.size) - tokenizer.size))
         weight = weight.T if _is_transposed(name) else weight
@@ -176,13 +181,17 @@ def _write_tokenizer(folder: Path, tokenizer: Tokenizer, context: int) -> None:
         ids = {symbol: number for number, symbol in enumerate(symbols)}
         library = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [], unk_token="<unk>"))
         library.decoder = tokenizers.decoders.Fuse()
-    elif isinstance(tokenizer, Subwords):
+    elif isinstance(tokenizer, Pieces):
+        (folder / tokenizer.file).write_bytes(tokenizer.content)
+        if (found := restated(tokenizer)) is None:
+            note(
+                f"transformers cannot read a model of whole words. Open {tokenizer.file} with sentencepiece."
+            )
+            return
+        library = found
+    else:
         library = tokenizers.Tokenizer.from_buffer(tokenizer.content)
         library.post_processor = None  # the model never saw the tokens that one would add
-    else:
-        (folder / tokenizer.file).write_bytes(tokenizer.content)
-        note(f"transformers' GPT-2 has no SentencePiece tokenizer. Open {tokenizer.file} with sentencepiece.")
-        return
     library.save(str(folder / Subwords.file))
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",

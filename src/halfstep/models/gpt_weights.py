@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from halfstep.config.gpt import GptConfig
+from halfstep.kernels import native
 from halfstep.models.gpt import EMBEDDING, HEAD, Gpt
-from halfstep.nn.weights import Weighted
+from halfstep.nn.weights import Linear, Weighted
 
 Source = Callable[[str], Tensor]
 """Gives the whole weight of this name, on the CPU."""
@@ -47,3 +48,13 @@ def filled(model: Gpt, source: Source) -> Gpt:
         model.get_submodule(owner).register_parameter(leaf, torch.nn.Parameter(source(name)))
     model.tie()
     return model
+
+
+def prepare_for_inference(model: Gpt, dtype: torch.dtype) -> None:
+    """On a CPU. The blocks' matrices are rearranged one by one and not kept twice, so it trains no more."""
+    if not native.handles(torch.empty(0, dtype=dtype, device=model.output.head.weight.device)):
+        return
+    model.output.head.prepare(dtype)  # the loss reads its plain weight too
+    for layer in (each for block in model.blocks for each in block.modules() if isinstance(each, Linear)):
+        layer.prepare(dtype)
+        layer.weight = torch.nn.Parameter(layer.weight.to("meta"))
