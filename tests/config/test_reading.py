@@ -5,6 +5,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+from halfstep.config.document import Problem
 from halfstep.config.reading import MAX_BYTES, parse_yaml, read_yaml
 from halfstep.errors import UserError
 
@@ -127,3 +128,8 @@ def test_limits_refuse_quickly(text):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(UserError, match=r"gone\.yaml cannot be read"):
         read_yaml(tmp_path / "gone.yaml")
+
+
+def test_a_faulty_number_in_quotes_is_called_text():
+    document = parse_yaml(b"a: '4'\nb: 4", "a.yaml")
+    assert ["In quotes" in str(document.error([Problem(key, "no.")])) for key in "ab"] == [True, False]

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import halfstep
 from halfstep.cli.options import (
@@ -74,6 +74,7 @@ def evaluate(
 
 
 def transcribe(
+    context: Context,
     model: Model,
     audio: Annotated[
         list[str], Argument(metavar="AUDIO...", help="Recordings, folders of them, or manifests.")
@@ -101,9 +102,11 @@ def transcribe(
 ) -> None:
     """Turn speech into text."""
     from halfstep.cli.subtitle_files import SubtitleFiles
+    from halfstep.data.pipes import rereadable
 
     subtitles = None
     if output_format in ("srt", "vtt"):
+        context.with_resource(rereadable(audio))
         subtitles = SubtitleFiles(audio, output_format, out and out.expanduser(), overwrite)
     elif out:
         raise UserError(

@@ -93,15 +93,18 @@ def check(config: str, overrides: list[str], flags: "RunFlags", as_json: Json = 
     from halfstep.api.flags import split_paths
     from halfstep.data.audio import AUDIO_SUFFIXES
     from halfstep.data.corpus import check_manifest
+    from halfstep.data.pipes import rereadable, stored
     from halfstep.data.sources import is_manifest
 
-    first = split_paths(config)[0]
-    if not is_manifest(first) and Path(first).suffix.lower() not in AUDIO_SUFFIXES:
-        found = dataclasses.asdict(halfstep.check(config, overrides, **flags))
-    elif given := [name for name, value in flags.items() if value is not None]:
-        raise UserError(f"--{given[0].replace('_', '-')} needs a config, and {first} is data. Leave it out.")
-    else:
-        found = check_manifest(*(path for paths in (config, *overrides) for path in split_paths(paths)))
+    with rereadable([first := split_paths(config)[0]]):
+        if not is_manifest(first) and Path(first).suffix.lower() not in AUDIO_SUFFIXES:
+            found = dataclasses.asdict(halfstep.check(stored(config), overrides, **flags))
+        elif given := [name for name, value in flags.items() if value is not None]:
+            raise UserError(
+                f"--{given[0].replace('_', '-')} needs a config, and {first} is data. Leave it out."
+            )
+        else:
+            found = check_manifest(*(path for paths in (config, *overrides) for path in split_paths(paths)))
     if as_json:
         print_json(found)
     else:

@@ -1,6 +1,5 @@
 """Reading the files of a model that Hugging Face's transformers saved, without that library."""
 
-import json
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from halfstep.config import json_reading
+from halfstep.data.archives import check_weights_size
 from halfstep.errors import UserError
 
 CONFIG = "config.json"
@@ -62,7 +63,7 @@ def task_of(folder: Path, name: object) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
     try:
-        content = json.loads(path.read_bytes()) if path.exists() else {}
+        content = json_reading.read_json(path) if path.exists() else {}
     except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be read ({error}). {_AGAIN}") from None
     if not isinstance(content, dict):
@@ -91,6 +92,7 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
 def _read_file(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise UserError(f"{path} is missing. {_AGAIN}")
+    check_weights_size(path, path)
     with suppress(Exception):  # a damaged pickle can raise nearly anything
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)

@@ -8,6 +8,7 @@ import sentencepiece
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
 from halfstep.compat.hf_folder import read_json
+from halfstep.data.lines import read_lines
 from halfstep.data.word_pieces import FILE, WordPieces, read_tokenizer
 from halfstep.errors import UserError
 
@@ -31,7 +32,7 @@ def read_word_pieces(path: Path) -> WordPieces:
         elif file.suffix in (".json", ".model"):
             tokenizer = read_tokenizer(file) if file.suffix == ".json" else _unigrams(file)
         else:
-            tokenizer = from_token_list(file.read_text(encoding="utf-8-sig"), settings)
+            tokenizer = from_token_list("\n".join(read_lines(str(file))), settings)
     except UserError:
         raise
     except Exception as error:  # the libraries raise nothing more exact
@@ -41,7 +42,7 @@ def read_word_pieces(path: Path) -> WordPieces:
 
 def from_token_list(text: str, settings: Mapping[str, Any]) -> Tokenizer:
     """BERT's vocab.txt. Unless the settings say otherwise, one without capitals is an uncased model's."""
-    tokens = [line.rstrip("\r") for line in text.rstrip("\n").split("\n")]
+    tokens = [line.rstrip(" \t\r") for line in text.rstrip("\n").split("\n")]
     is_uncased = settings.get("do_lower_case", not any("A" <= token[:1] <= "Z" for token in tokens))
     numbers = {token: number for number, token in enumerate(tokens)}
     tokenizer = Tokenizer(models.WordPiece(numbers, unk_token=_named(settings, "unk_token") or "[UNK]"))

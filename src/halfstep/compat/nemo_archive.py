@@ -7,7 +7,6 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path, PurePosixPath
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 from halfstep.compat.nemo_kinds import refuse_megatron
 from halfstep.config import reading
 from halfstep.config.document import Document
+from halfstep.data.archives import check_weights_size, open_tar, tar_members
 from halfstep.errors import UserError
 
 CONFIG = "model_config.yaml"
@@ -23,8 +23,6 @@ WEIGHTS = "model_weights.ckpt"
 MAX_MEMBERS = 1000
 MAX_UNPACKED_BYTES = 16 << 30
 MAX_TOKENIZER_BYTES = 64 << 20
-MAX_COMPRESSION = 100
-"""How many times its own size an archive may unpack to. Weights hardly compress at all."""
 MEGATRON_SHARD = re.compile(r"(^|/)([mt]p_rank_\d|model_weights/)")
 TOKENIZER_SUFFIXES = (".model", "vocab.txt")
 
@@ -45,7 +43,7 @@ class SavedModel:
 def open_archive(path: Path, suffixes: tuple[str, ...] = TOKENIZER_SUFFIXES) -> Iterator[SavedModel]:
     """`suffixes` are those of the files to read beside the config and the weights."""
     try:
-        with tarfile.open(path) as tar:
+        with open_tar(path) as tar:
             archive = _Archive(path, tar)
             config = reading.parse_yaml(archive.read(CONFIG, reading.MAX_BYTES), f"{path} ({CONFIG})")
             if config.has("encoder_seq_length"):
@@ -71,10 +69,8 @@ def open_archive(path: Path, suffixes: tuple[str, ...] = TOKENIZER_SUFFIXES) -> 
 
 def peek_config(path: Path) -> Document | None:
     """Without reading on to the weights. None for whatever `open_archive` would have to explain."""
-    with suppress(tarfile.TarError, EOFError, OSError, zlib.error, UserError), tarfile.open(path) as tar:
-        for member in islice(tar, MAX_MEMBERS):
-            if member.size > MAX_COMPRESSION * path.stat().st_size + MAX_TOKENIZER_BYTES:
-                break
+    with suppress(tarfile.TarError, EOFError, OSError, zlib.error, UserError), open_tar(path) as tar:
+        for member in tar_members(tar, path, MAX_MEMBERS):
             if PurePosixPath(member.name).name == CONFIG and member.isfile():
                 file = tar.extractfile(member)
                 return reading.parse_yaml(file.read(reading.MAX_BYTES), CONFIG) if file else None
@@ -98,13 +94,14 @@ class _Archive:
         self.path = path
         self.members: dict[str, tarfile.TarInfo] = {}
         self._tar = tar
-        room = min(MAX_UNPACKED_BYTES, MAX_COMPRESSION * path.stat().st_size + MAX_TOKENIZER_BYTES)
-        for count, member in enumerate(tar, start=1):
+        for member in tar_members(tar, path, MAX_MEMBERS):
             if MEGATRON_SHARD.search(member.name):
                 refuse_megatron(path)
-            room -= member.size
-            if count > MAX_MEMBERS or room < 0:
-                raise UserError(f"{path} unpacks to far more than a model needs. Check where it came from.")
+            if member.offset_data + member.size > MAX_UNPACKED_BYTES:
+                raise UserError(
+                    f"{path} unpacks to far more than a model needs: the limit is "
+                    f"{MAX_UNPACKED_BYTES >> 30} GB. Check where it came from."
+                )
             name = PurePosixPath(member.name.replace("\\", "/")).name
             if member.isfile() and not name.startswith("._"):  # macOS adds those
                 self.members[name] = member
@@ -121,6 +118,8 @@ class _Archive:
 
 def _state_dict(archive: _Archive) -> dict[str, Tensor]:
     data = io.BytesIO(archive.read(WEIGHTS, MAX_UNPACKED_BYTES))
+    check_weights_size(data, f"{archive.path}: {WEIGHTS}")
+    data.seek(0)
     try:
         state = named_tensors(torch.load(data, map_location="cpu", weights_only=True))
     except Exception:  # a damaged pickle can raise nearly anything

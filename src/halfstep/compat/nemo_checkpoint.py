@@ -18,6 +18,7 @@ from halfstep.compat.nemo_archive import (
 )
 from halfstep.config import reading
 from halfstep.config.document import Document
+from halfstep.data.archives import check_weights_size
 from halfstep.errors import UserError
 
 
@@ -69,6 +70,7 @@ def read_checkpoint(path: Path) -> SavedModel:
 
 
 def unpickle(path: Path) -> Any:
+    check_weights_size(path, path)
     try:
         stand_ins: list[Any] = [
             (_InertDict if name.lower().endswith("dict") else _Inert, name)

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from halfstep.compat.nemo_translation import OFF, SWITCHED_OFF, Block
 from halfstep.config.document import MISSING
+from halfstep.config.reading import read_yaml_value
 from halfstep.config.validation import shown
 from halfstep.data.patterns import split_at_commas
+from halfstep.errors import UserError
 
 MANIFEST_KEYS = "manifest_filepath ds_item"
 _BY_WEIGHT = (
@@ -84,9 +84,11 @@ def _inputs(group: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
     """The datasets of a list, or of the YAML file that holds one, and of the groups in it."""
     if isinstance(group, str):
         try:
-            group = yaml.safe_load(Path(group).expanduser().read_bytes())
-        except (OSError, ValueError, RuntimeError, yaml.YAMLError) as error:
-            raise _InputError(f"{group} cannot be read: {getattr(error, 'strerror', error)}.") from None
+            group = read_yaml_value(Path(group).expanduser())
+        except UserError as error:
+            raise _InputError(str(error)) from None
+        except (ValueError, RuntimeError) as error:
+            raise _InputError(f"{group} cannot be read: {error}.") from None
     if depth > _DEEPEST_GROUP or not isinstance(group, list) or not all(isinstance(i, dict) for i in group):
         raise _InputError("it must be a list of datasets, each with a type and a manifest_filepath.")
     if len(group) > 1 and any(each.get("weight") is not None for each in group):

@@ -1,6 +1,5 @@
 """From NeMo's PunctuationCapitalizationModel to a punctuation model that gives its output."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,6 +14,7 @@ from halfstep.compat.nemo_punctuation import AUDIO_REFUSAL, HEADS, head_settings
 from halfstep.config.bert import PunctuationModelConfig
 from halfstep.config.document import Problem
 from halfstep.config.interpolation import interpolate
+from halfstep.config.json_reading import parse_json
 from halfstep.config.punctuation import WindowConfig
 from halfstep.config.validation import validate
 from halfstep.data.word_pieces import WordPieces
@@ -64,7 +64,7 @@ def _file(saved: SavedModel, key: str, ending: str) -> str | None:
 def _encoder_settings(saved: SavedModel) -> dict[str, Any]:
     text = _file(saved, "language_model.config_file", "encoder_config.json")
     try:
-        settings = json.loads(text) if text else saved.config.get("language_model.config")
+        settings = parse_json(text) if text else saved.config.get("language_model.config")
     except ValueError as error:
         raise UserError(f"{saved.path}: the encoder's config is damaged ({error}). Copy it again.") from None
     if isinstance(settings, dict) and settings:

@@ -1,6 +1,7 @@
 """A config as plain data, with the origin of each key so that messages can point to it."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -58,6 +59,9 @@ class Document:
         lines = []
         for (key, text), *others in alike.values():
             more = f" (and {len(others)} more like it)" if others else ""
+            value = self.get(key) if key in self.lines else None
+            if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d+)?", value):
+                text += " In quotes, a number is text; remove them if a number is meant."
             lines.append(f"{self._origin(key)}{key}{more}: {text}" if key else text)
         if len(lines) == 1:
             return UserError(f"{self.name}{', ' if self._origin(problems[0].key) else ': '}{lines[0]}")

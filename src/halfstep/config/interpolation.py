@@ -20,13 +20,16 @@ MAX_CHARACTERS = 1000
 """Of one value that holds a `${...}`."""
 MAX_EXPANSION = 200_000
 """The characters that all of them may expand to."""
+MAX_NUMBER = 1e30
 
 
 def _arithmetic(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     def resolver(left: Any, right: Any) -> Any:
         if not (isinstance(left, int | float) and isinstance(right, int | float)):
             raise ValueError("both arguments must be numbers")
-        return operation(left, right)
+        if abs(result := operation(left, right)) > MAX_NUMBER:
+            raise ValueError(f"the result is over {MAX_NUMBER:g}, the limit")
+        return result
 
     return resolver
 
@@ -75,7 +78,10 @@ def interpolate(document: Document) -> None:
         if isinstance(value, Unresolved):
             failures[key] = value
         elif (expansion := expansion + len(str(value))) > MAX_EXPANSION:
-            raise document.error([Problem(key, "the ${...} values expand too far. Write them out.")])
+            text = (
+                f"the ${{...}} values expand too far, to over {MAX_EXPANSION:,} characters. Write them out."
+            )
+            raise document.error([Problem(key, text)])
         assign(document.tree, key, value)
 
 

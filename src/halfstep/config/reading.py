@@ -13,6 +13,8 @@ from halfstep.errors import UserError
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 """Counted with aliases expanded."""
+MAX_CHARACTERS = 16_000_000
+"""Of those values and their dotted keys."""
 MAX_DEPTH = 40
 
 TEXT_LISTS = {"labels", "vocabulary"}
@@ -45,15 +47,30 @@ _REMEDIES = {
 
 
 def read_yaml(path: Path) -> Document:
+    return parse_yaml(_read(path), str(path))
+
+
+def read_yaml_value(path: Path) -> Any:
+    """Of a file that need not hold settings by name."""
+    return _parse_any(_read(path), str(path)).tree
+
+
+def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}. Give the path of a YAML file.") from None
-    return parse_yaml(data, str(path))
 
 
 def parse_yaml(data: bytes, name: str) -> Document:
+    document = _parse_any(data, name)
+    if not document.tree or not isinstance(document.tree, dict):
+        raise UserError(f"{name} holds no settings. A config is a YAML file of `key: value` lines.")
+    return document
+
+
+def _parse_any(data: bytes, name: str) -> Document:
     if len(data) > MAX_BYTES:
         raise UserError(f"{name} is over {MAX_BYTES >> 20} MB, too large for a config. Give a YAML file.")
     text = _tidy(_decode(data))
@@ -86,8 +103,6 @@ def _parse(text: str, name: str) -> Document:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UserError(f"{name}, line {line}: this is not text. Give a YAML file, saved as UTF-8.") from None
-    if not tree or not isinstance(tree, dict):
-        raise UserError(f"{name} holds no settings. A config is a YAML file of `key: value` lines.")
     return Document(name, tree, loader.lines, loader.anchor_keys)
 
 
@@ -156,7 +171,7 @@ class _Loader(yaml.SafeLoader):
         self.anchor_keys: set[str] = set()
         self._anchored: set[yaml.Node | None] = set()
         self._depth = 0
-        self._count = 0
+        self._count = self._characters = 0
 
     def load(self, key: str = "") -> Any:
         documents = []
@@ -204,6 +219,10 @@ class _Loader(yaml.SafeLoader):
             self._anchored.remove(node)
             self.anchor_keys.add(key)
         self._enter(node.start_mark)
+        self._characters += len(key) + len(node.value)
+        if self._characters > MAX_CHARACTERS:
+            excess = f"keys and values have over {MAX_CHARACTERS:,} characters, aliases included. Use fewer."
+            raise _Fault(node.start_mark, excess)
         value: Any
         if isinstance(node, yaml.MappingNode):
             value = self._mapping(node, key)

@@ -2,7 +2,6 @@
 
 import io
 import re
-import tarfile
 import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,8 +12,16 @@ from typing import IO
 import numpy as np
 import soundfile
 
+from halfstep.data.archives import is_tar, open_tar, tar_members, zip_members
 from halfstep.data.audio import load_audio
-from halfstep.data.preparing import explained_failures, record_of, refuse_faults, write_manifests
+from halfstep.data.lines import encoding_of
+from halfstep.data.preparing import (
+    explained_failures,
+    record_of,
+    refuse_faults,
+    refuse_unless_archive,
+    write_manifests,
+)
 from halfstep.errors import AudioError, UserError
 from halfstep.messages import listed, tracked
 
@@ -23,6 +30,7 @@ _SPLITS = ("train", "test")
 _SUFFIXES = (".wav", ".flac", ".sph", ".raw")
 _MARKER = "etc/an4_train.fileids"
 _MAX_FILE_BYTES = 16 * 2**20  # AN4's largest file has 0.2 MB.
+_MAX_MEMBERS = 100_000
 _REMEDY = "Download or unpack AN4 again."
 
 _Files = dict[str, Callable[[], IO[bytes] | None]]
@@ -48,14 +56,15 @@ def _open_source(source: Path) -> Iterator[_Files]:
         yield {path.relative_to(source).as_posix(): partial(io.FileIO, path) for path in paths}
     elif not source.exists():
         raise UserError(f"{source} does not exist. Name AN4's folder or its archive.")
-    elif tarfile.is_tarfile(source):
-        with tarfile.open(source) as tar:
-            yield {member.name: partial(tar.extractfile, member) for member in tar if member.isfile()}
-    elif zipfile.is_zipfile(source):
-        with zipfile.ZipFile(source) as archive:
-            yield {name.replace("\\", "/"): partial(archive.open, name) for name in archive.namelist()}
+    elif is_tar(source):
+        with open_tar(source) as tar:
+            members = tar_members(tar, source, _MAX_MEMBERS)
+            yield {member.name: partial(tar.extractfile, member) for member in members if member.isfile()}
     else:
-        raise UserError(f"{source} is not a folder, nor a whole tar or zip archive. {_REMEDY}")
+        refuse_unless_archive(source, _REMEDY)
+        with zipfile.ZipFile(source) as archive:
+            entries = zip_members(archive, source, _MAX_MEMBERS)
+            yield {name: partial(archive.open, entry) for name, entry in entries.items()}
 
 
 def _find_root(files: _Files, source: Path) -> str:
@@ -111,7 +120,8 @@ def _read_split(files: _Files, root: Path, split: str) -> dict[str, str]:
 
 
 def _read_text(files: _Files, root: Path, name: str) -> str:
-    return _read(files, root, name).decode("utf-8-sig", "replace")
+    data = _read(files, root, name)
+    return data.decode(encoding_of(data), "replace").lstrip("\ufeff")
 
 
 def _read(files: _Files, root: Path, name: str) -> bytes:

@@ -111,13 +111,18 @@ def rounding_allowance(duration: float) -> float:
 
 
 def find_audio(folder: str | Path) -> list[Path]:
-    """The files with an audio or video extension at any depth, sorted. Hidden ones are not listed."""
+    """The files with an audio or video extension."""
+    return list(filter(_is_recording, find_files(folder)))
+
+
+def find_files(folder: str | Path) -> list[Path]:
+    """At any depth, sorted. Hidden ones are not listed."""
     found, entered = list[Path](), set[str]()
     for parent, folders, names in os.walk(folder, followlinks=True):
         entered.add(os.path.realpath(parent))
         new = (name for name in sorted(folders) if os.path.realpath(Path(parent, name)) not in entered)
         folders[:] = [name for name in new if not name.startswith(".")]
-        found += filter(_is_recording, (Path(parent, name) for name in names if not name.startswith(".")))
+        found += (Path(parent, name) for name in names if not name.startswith("."))
     return sorted(found)
 
 

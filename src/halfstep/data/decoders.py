@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 import numpy as np
@@ -16,6 +15,7 @@ import soundfile
 from numpy.typing import NDArray
 
 from halfstep.data import mp3
+from halfstep.data.pipes import stored
 from halfstep.data.tars import MemberFile, open_member
 from halfstep.data.tracks import track_pieces
 from halfstep.errors import AudioError
@@ -92,7 +92,7 @@ def decode_blocks(path: str, offset: float, duration: float | None) -> Iterator[
 
 def _open(path: str) -> BinaryIO:
     try:
-        return Path(path).open("rb")
+        return stored(path).open("rb")
     except (NotADirectoryError, FileNotFoundError):
         if (member := open_member(path)) is None:
             raise

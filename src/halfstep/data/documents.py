@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -10,8 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from halfstep.config.json_reading import parse_json
 from halfstep.config.language import TextReading
-from halfstep.data.lines import UNREADABLE, encoding_of
+from halfstep.data.lines import UNREADABLE, bounded_lines, encoding_of
 from halfstep.errors import UserError
 
 PIECE = 1 << 16
@@ -72,7 +72,7 @@ def _documents(file: io.TextIOWrapper, path: Path, reading: TextReading) -> Iter
     if reading.documents == "file" and not is_json:
         yield _checked(iter(partial(file.read, PIECE), ""), path)
         return
-    lines = _checked(file, path)
+    lines = _checked(bounded_lines(file, path), path)
     if is_json:
         for number, line in enumerate(lines, 1):
             if line.strip():
@@ -101,8 +101,8 @@ def _checked(blocks: Iterable[str], path: Path) -> Iterator[str]:
 
 def _text_in(line: str, key: str, place: str) -> str:
     try:
-        record = json.loads(line.lstrip("\ufeff"), strict=False)
-    except (ValueError, RecursionError) as error:
+        record = parse_json(line.lstrip("\ufeff"))
+    except ValueError as error:
         raise UserError(
             f"{place}: this is not JSON ({getattr(error, 'msg', error)}). Each line must be one object, such "
             f'as {{"{key}": "..."}}; give plain text the suffix .txt.'

@@ -1,14 +1,21 @@
 """Manifests for LibriSpeech, from its original layout (SUBSET/SPEAKER/CHAPTER) in folders or archives."""
 
-import os
 import re
-import shutil
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from halfstep.data.archives import archived_files, copy_to
 from halfstep.data.audio import check_stretch
-from halfstep.data.preparing import Record, explained_failures, record_of, refuse_faults, write_manifests
+from halfstep.data.lines import read_lines
+from halfstep.data.preparing import (
+    Record,
+    absolute,
+    explained_failures,
+    record_of,
+    refuse_faults,
+    refuse_unless_archive,
+    write_manifests,
+)
 from halfstep.data.sounds import file_seconds
 from halfstep.errors import AudioError, UserError
 from halfstep.messages import counted, listed, note, tracked, warn
@@ -17,12 +24,11 @@ _REMEDY = "Download or unpack LibriSpeech again."
 _ARCHIVE = re.compile(r"(train|dev|test)-[\w-]+\.(tar|tar\.gz|tgz)")
 _MEMBER = re.compile(r"(?:.*/)?(\w[\w-]*)/(\d+/\d+/\d+-\d+(?:-\d+\.flac|\.trans\.txt))")
 _TRANSCRIPTS = "[0-9]*/[0-9]*/[0-9]*.trans.txt"
-_BYTES_IN_A_READ = 2**20
 
 
 def prepare_librispeech(source: Path, dest: Path) -> dict[str, Path]:
     """Write a manifest for each subset to `dest`. Archives are unpacked there; other audio stays put."""
-    source, dest = (Path(os.path.abspath(path.expanduser())) for path in (source, dest))  # noqa: PTH100
+    source, dest = absolute(source), absolute(dest)
     if not source.exists():
         raise UserError(f"{source} does not exist. Name LibriSpeech's folder, or an archive of a subset.")
     with explained_failures(source, dest, _REMEDY):
@@ -65,24 +71,16 @@ def _unfinished_mark(subset: Path) -> Path:
 
 def _unpack(archive: Path, root: Path) -> dict[str, Path]:
     """Only the corpus's own files are written, under names that hold nothing but the subset and numbers."""
-    if not tarfile.is_tarfile(archive):
-        raise UserError(f"{archive} is not a folder, nor a whole tar archive. {_REMEDY}")
+    refuse_unless_archive(archive, _REMEDY)
     subsets: dict[str, Path] = {}
-    with tarfile.open(archive) as tar:
-        for member in tracked(tar, f"Unpacking {archive.name}"):
-            found = _MEMBER.fullmatch(member.name)
-            if not found or not member.isfile() or not (packed := tar.extractfile(member)):
-                continue
-            path = root / found[1] / found[2]
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if found[1] not in subsets:
-                subsets[found[1]] = root / found[1]
-                _unfinished_mark(root / found[1]).touch()
-            with path.open("wb") as file:
-                shutil.copyfileobj(packed, file, _BYTES_IN_A_READ)
-        # tarfile takes a cut between two files for the end, and stops short of gzip's checksum.
-        if not sum(map(len, iter(lambda: tar.fileobj.read(_BYTES_IN_A_READ), b""))):
-            raise EOFError("its end mark is missing")
+    for name, file in tracked(archived_files(archive), f"Unpacking {archive.name}"):
+        if not (found := _MEMBER.fullmatch(name)):
+            continue
+        if found[1] not in subsets:
+            subsets[found[1]] = root / found[1]
+            subsets[found[1]].mkdir(parents=True, exist_ok=True)
+            _unfinished_mark(root / found[1]).touch()
+        copy_to(file, root / found[1] / found[2])
     for subset in subsets.values():
         _unfinished_mark(subset).unlink()
     return subsets
@@ -107,12 +105,8 @@ def _records(subset: Path, dest: Path) -> list[Record]:
 
 
 def _read_transcripts(path: Path) -> dict[Path, str]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeError:
-        raise UserError(f"{path} is not UTF-8 text. {_REMEDY}") from None
     texts = {}
-    for number, line in enumerate(lines, start=1):
+    for number, line in enumerate(read_lines(str(path)), start=1):
         if not line.strip():
             continue
         clip, *words = line.split()

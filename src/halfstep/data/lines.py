@@ -1,16 +1,27 @@
-"""Reading a text file line by line, however it was saved."""
+"""Reading a text file, however it was saved."""
 
 import codecs
 import io
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
 from halfstep.errors import UserError
 
 STANDARD_INPUT = "-"
 UNREADABLE = re.compile("[\0\udc80-\udcff]")
+MAX_LINE_CHARACTERS = 50_000_000
+"""A line may hold a whole book."""
+
+_LETTERS = "À-ÏÑ-ÖØ-Üß-ïñ-öø-üÿŒœ"
+# What other encodings look like as Windows-1252: rare signs, words of accents alone, and UTF-8's pairs.
+_NOT_WESTERN = re.compile(
+    rf"[^\0-\x7f{_LETTERS}‘’‚“”„–—…«»¡¿°€£§ºª´\xa0]|\b[{_LETTERS}ºª]{{2,}}\b"
+    r"|[^\0-\x7f]{6}|Ã[^\0-\x7f]|[a-z][¿£]\w"
+)
 
 
 def read_lines(path: str) -> Iterator[str]:
@@ -20,9 +31,10 @@ def read_lines(path: str) -> Iterator[str]:
         source = sys.stdin.fileno() if path == STANDARD_INPUT else Path(path).expanduser()
         with open(source, "rb", closefd=path != STANDARD_INPUT) as file:
             text = io.TextIOWrapper(file, encoding_of(file.peek(4)), errors="surrogateescape")
-            for number, line in enumerate(text, 1):
-                if UNREADABLE.search(line):
-                    raise UserError(f"{name}, line {number}: this is not UTF-8 text. Save it as that.")
+            for number, line in enumerate(bounded_lines(text, name), 1):
+                if fault := UNREADABLE.search(line):
+                    sign = " (it holds a NUL, as UTF-16 and binary files do)" * (fault[0] == "\0")
+                    raise UserError(f"{name}, line {number}: this is not UTF-8 text{sign}. Save it as that.")
                 yield line.lstrip("\ufeff").rstrip("\n\x1a")
     except UnicodeError:
         raise UserError(f"{name} is damaged UTF-16 or UTF-32 text. Save it again as UTF-8.") from None
@@ -30,7 +42,64 @@ def read_lines(path: str) -> Iterator[str]:
         raise UserError(f"{name} cannot be read: {error.strerror}. Give the path of a text file.") from None
 
 
+def bounded_lines(
+    text: TextIO, name: object, most: int | None = None, remedy: str = "Break it into shorter lines."
+) -> Iterator[str]:
+    most = most or MAX_LINE_CHARACTERS
+    for number, line in enumerate(iter(lambda: text.readline(most + 1), ""), start=1):
+        if len(line) > most + line.endswith("\n"):
+            raise UserError(f"{name}, line {number} is longer than {most:,} characters, the limit. {remedy}")
+        yield line
+
+
 def encoding_of(head: bytes) -> str:
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+
+
+def read_bytes(path: Path, most: int) -> bytes:
+    if path.stat().st_size <= most:
+        with path.open("rb") as file:
+            if len(data := file.read(most + 1)) <= most:  # a pipe states no size
+                return data
+    raise UserError(f"{path} is larger than {most >> 20:,} MB, the limit. Check the file, or divide it.")
+
+
+class TextReader:
+    """Reads small files whole. Spreadsheets and older editors save them in the system's code page."""
+
+    def __init__(self, encoding: str | None = None) -> None:
+        """`encoding` is that of the files that are not Unicode."""
+        try:
+            "a".encode(encoding or "utf-8")
+        except (LookupError, ValueError):
+            raise UserError(f"--encoding {encoding} is unknown. Give one such as cp1251 or gbk.") from None
+        self.encoding = encoding
+        self.assumed: list[str] = []
+        """The files that were taken for Windows-1252, each with a word to judge that by."""
+
+    def read(self, path: Path, most_bytes: int) -> str:
+        text = self._decode(read_bytes(path, most_bytes), path)
+        return re.sub(r"\r+\n?", "\n", text).replace("\ufeff", "").rstrip("\x1a")
+
+    def _decode(self, data: bytes, path: Path) -> str:
+        encoding = encoding_of(data)
+        if encoding == "utf-8" and 4 * data[:200].count(0) > len(data[:200]):
+            encoding = "utf-16-be" if data[:200:2].count(0) > data[1:200:2].count(0) else "utf-16-le"
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError as error:
+            line = data.count(b"\n", 0, error.start) + 1
+        with suppress(UnicodeError):
+            text = data.decode(self.encoding or "cp1252")
+            if self.encoding:
+                return text
+            if not _NOT_WESTERN.search(text) and (word := re.search(r"\w{0,20}[^\0-\x7f]\w*", text)):
+                self.assumed.append(f"{path}, line {line}: {word[0]}")
+                return text
+        raise UserError(
+            f"{path}, line {line}: this is not {f'{self.encoding} or ' if self.encoding else ''}UTF-8 text. "
+            "Save the file as UTF-8, or name its encoding, as in --encoding cp1250 (Central European), "
+            "cp1251 (Cyrillic), cp1252 (Western), cp1256 (Arabic), gbk, shift_jis or mac_roman."
+        )

@@ -1,6 +1,5 @@
 """Reading and writing manifests: one JSON object a line, each naming a recording and its transcript."""
 
-import codecs
 import io
 import json
 import math
@@ -11,15 +10,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from pydantic_core import from_json
-
+from halfstep.config.json_reading import TooDeepError, parse_json
+from halfstep.data.lines import bounded_lines, encoding_of, read_bytes
 from halfstep.data.paths import PathResolver
 from halfstep.data.patterns import expand
+from halfstep.data.pipes import stored
 from halfstep.data.shards import Shards
 from halfstep.errors import UserError
 from halfstep.messages import counted, listed, note
 
 MAX_LINE_CHARACTERS = 4_000_000
+MAX_TRANSCRIPT_BYTES = 4 << 20
 AUDIO_KEYS = ("audio_filepath", "audio_filename", "audio_file")
 EXPECTED_FORM = (
     "A manifest is UTF-8 text with one JSON object on each line, such as\n"
@@ -31,7 +32,6 @@ _MOST_MANIFESTS_SHOWN = 20
 _PADDING = " \t\r\n\ufeff\u00a0\x1a"  # Joining files leaves byte-order marks and end-of-file marks inside.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NEVER_IN_PATHS = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
-_parse_json = json.JSONDecoder(strict=False).decode
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,14 +158,15 @@ def _lines_of(
 
 
 def write_manifest(path: str | Path, records: Iterable[Mapping[str, Any]]) -> None:
-    with Path(path).open("w", encoding="utf-8", newline="\n") as file:
+    # The stray bytes of a file's name become JSON's own escapes.
+    with Path(path).open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
 
 
 def looks_like_manifest(path: str | Path) -> bool:
     """Whether the file is meant as a manifest. It may be a faulty one: reading it then says what is wrong."""
     try:
-        path = Path(expand(os.fspath(path))[0])
+        path = stored(expand(os.fspath(path))[0])
         if not path.is_file():
             return False
         with path.open("rb") as file:
@@ -184,13 +185,13 @@ def looks_like_manifest(path: str | Path) -> bool:
 def _numbered_lines(manifest: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank."""
     try:
-        with Path(manifest).open("rb") as file:
+        with stored(manifest).open("rb") as file:
             head = file.peek(_HEAD_BYTES)[:_HEAD_BYTES]
-            encoding = _encoding(head)
+            encoding = encoding_of(head)
             if fault := _wrong_form(head, encoding):
                 raise UserError(f"{manifest} {fault}. {EXPECTED_FORM}")
             with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-                yield from _bounded_lines(text, manifest)
+                yield from _filled_lines(text, manifest)
     except FileNotFoundError:
         tried = Path(manifest).absolute()
         raise UserError(f"the manifest {manifest} does not exist (tried {tried}). Check the path.") from None
@@ -202,25 +203,14 @@ def _numbered_lines(manifest: str) -> Iterator[tuple[int, str]]:
         raise UserError(f"{manifest} is damaged UTF-16 or UTF-32 text. Save it again as UTF-8.") from None
 
 
-def _bounded_lines(text: TextIO, manifest: str) -> Iterator[tuple[int, str]]:
+def _filled_lines(text: TextIO, manifest: str) -> Iterator[tuple[int, str]]:
     is_empty = True
-    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_CHARACTERS + 1), ""), start=1):
-        if len(line) > MAX_LINE_CHARACTERS:
-            raise UserError(
-                f"{manifest}, line {number} is longer than {MAX_LINE_CHARACTERS:,} characters, the limit. "
-                f"{EXPECTED_FORM}"
-            )
+    for number, line in enumerate(bounded_lines(text, manifest, MAX_LINE_CHARACTERS, EXPECTED_FORM), start=1):
         if line := line.strip(_PADDING):
             is_empty = False
             yield number, line
     if is_empty:
         raise UserError(f"{manifest} is empty. {EXPECTED_FORM}")
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    return "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
 
 
 def _wrong_form(head: bytes, encoding: str) -> str | None:
@@ -241,35 +231,32 @@ def _wrong_form(head: bytes, encoding: str) -> str | None:
     if re.match(r"{\s*\n", text):
         return "has JSON spread over several lines, from line 1. Join each object's lines, as `jq -c .` does"
     if "{" not in text and re.match(r".*[,;\t|]", text):
-        return "is a table (CSV or TSV), not a manifest. Write each row as a JSON object"
+        return "is a table (CSV or TSV), not a manifest. `halfstep prepare folder` makes one of it"
     return None
 
 
 def _parse_record(line: str) -> dict[str, Any]:
-    try:
-        record = from_json(line, cache_strings="keys")
-    except (ValueError, TypeError):
-        record = _parse_leniently(line)
-    if not isinstance(record, dict):
-        raise _LineError("not a JSON object", _shown(record))
-    return record
-
-
-def _parse_leniently(line: str) -> Any:
-    """Python's parser is several times slower, but takes a raw tab in a string and explains a fault."""
     if not line.isascii() and (stray := _SURROGATE.search(line)):
         byte = ord(stray[0]) & 0xFF
         cause = "not UTF-8, but an encoding such as Windows-1252 or Latin-1; save the file as UTF-8"
         raise _LineError(cause, f"byte 0x{byte:02X} at column {stray.start() + 1}")
     try:
-        return _parse_json(line)
+        record = parse_json(line)
     except json.JSONDecodeError as error:
         cause = "not valid JSON"
         if "escape" in error.msg:
             cause += "; in paths, use forward slashes or double each backslash"
+        elif re.search(r",\s*}$|},$", line):
+            cause += "; remove the comma at the end"
+        elif line.startswith(("//", "#", "```")):
+            cause += "; a manifest can have no comments or code fences"
         raise _LineError(cause, f"{error.msg.removesuffix(' at')} at column {error.colno}") from None
-    except (RecursionError, ValueError):
-        raise _LineError("nested too deeply, or with a number of thousands of digits") from None
+    except ValueError as error:
+        is_deep = isinstance(error, TooDeepError)
+        raise _LineError(str(error) if is_deep else "with a number of thousands of digits") from None
+    if not isinstance(record, dict):
+        raise _LineError("not a JSON object", _shown(record))
+    return record
 
 
 def _audio_path(record: dict[str, Any]) -> str:
@@ -325,8 +312,10 @@ def _text(record: dict[str, Any], resolver: PathResolver, is_needed: bool) -> st
 
 def _read_transcript(path: str) -> str:
     try:
-        data = Path(path).read_bytes()
-        return " ".join(data.decode(_encoding(data)).lstrip("\ufeff").split())
+        data = read_bytes(Path(path), MAX_TRANSCRIPT_BYTES)
+        return " ".join(data.decode(encoding_of(data)).lstrip("\ufeff").split())
+    except UserError as error:
+        raise _LineError('"text_filepath" names too large a file', str(error)) from None
     except (OSError, ValueError):
         raise _LineError('"text_filepath" must name a UTF-8 text file that exists', f"tried {path}") from None
 

@@ -1,12 +1,13 @@
 """Finding the files that a manifest names, also when it was written on another machine."""
 
 # This runs for every line of a manifest, and pathlib is several times slower than os.path.
-# ruff: noqa: PTH109, PTH111, PTH112, PTH113, PTH118, PTH120
+# ruff: noqa: PTH109, PTH111, PTH112, PTH113, PTH117, PTH118, PTH120
 
 import os
 import unicodedata
 from pathlib import Path
 
+from halfstep.data.pipes import is_descriptor
 from halfstep.messages import note
 
 _ESCAPES = str.maketrans({"\b": "/b", "\f": "/f", "\n": "/n", "\r": "/r", "\t": "/t", "\\": "/"})
@@ -17,7 +18,8 @@ class PathResolver:
 
     def __init__(self, manifest: str) -> None:
         self.manifest = manifest
-        self._folder = str(Path(manifest).absolute().parent)
+        self._is_piped = is_descriptor(manifest)
+        self._folder = os.getcwd() if self._is_piped else str(Path(manifest).absolute().parent)
         self._roots = (self._folder, os.getcwd(), os.path.dirname(os.path.realpath(manifest)))
         self._old_folders: dict[str, str] = {}
 
@@ -33,6 +35,9 @@ class PathResolver:
             if os.path.isfile(path):
                 return path
         expected = portable if portable[1:3] == ":/" else os.path.join(self._folder, portable)
+        if self._is_piped and not os.path.isabs(portable):
+            self._is_piped = False  # once is enough
+            note(f"{self.manifest} has no folder, so its relative paths start from the working directory")
         if os.path.isdir(os.path.dirname(expected)):
             return expected
         return self._find_moved(portable) or expected

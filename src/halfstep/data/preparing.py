@@ -1,6 +1,8 @@
 """What preparing any corpus shares: its errors, and the manifests that it ends with."""
 
 import lzma
+import os
+import re
 import tarfile
 import zipfile
 import zlib
@@ -12,6 +14,7 @@ from typing import Any
 
 import soundfile
 
+from halfstep.data.archives import is_archive, unpack
 from halfstep.data.manifest import write_manifest
 from halfstep.errors import UserError
 from halfstep.messages import counted, listed, say
@@ -28,6 +31,23 @@ def explained_failures(source: Path, dest: Path, remedy: str) -> Iterator[None]:
         raise UserError(f"{source} is truncated or damaged ({error}). {remedy}") from None
     except (OSError, soundfile.LibsndfileError) as error:
         raise UserError(f"cannot prepare {source} in {dest}: {error}. Check both paths.") from None
+
+
+def absolute(path: Path) -> Path:
+    """Without `..`, but with links as they are."""
+    return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
+
+
+def refuse_unless_archive(source: Path, remedy: str) -> None:
+    if not is_archive(source):
+        raise UserError(f"{source} is not a folder, nor a whole tar or zip archive. {remedy}")
+
+
+def unpacked(archive: Path, dest: Path, remedy: str) -> Path:
+    refuse_unless_archive(archive, remedy)
+    folder = dest / "unpacked" / re.sub(r"(?<=.)\.tar$", "", archive.stem)
+    unpack(archive, folder)
+    return folder
 
 
 def record_of(audio: Path, seconds: float, dest: Path) -> Record:

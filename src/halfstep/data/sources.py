@@ -19,6 +19,7 @@ def as_list(sources: Sources) -> list[str]:
 
 
 def iter_utterances(sources: Iterable[str]) -> Iterator[Utterance]:
+    """Pipes must have been made `rereadable`, as only their content tells a manifest from audio."""
     for source in sources:
         if Path(source).is_dir():
             if not (recordings := find_audio(source)):
@@ -42,12 +43,14 @@ def is_manifest(path: str) -> bool:
 
 
 def scored_utterances(manifests: list[str]) -> tuple[int, Iterator[Utterance]]:
-    """How many lines there are, and the lines. All faults are found first, but no line is kept in memory."""
+    """How many lines there are, and the lines. All faults are found first, but no line is kept in memory.
+
+    Pipes must have been made `rereadable`.
+    """
     read = partial(iter_lines, manifests, need_text=True, heed_skips=True)
-    piped = list(read()) if any(Path(manifest).is_fifo() for manifest in manifests) else []  # Readable once.
-    if not (count := len(piped) or sum(1 for _ in read())):
+    if not (count := sum(1 for _ in read())):
         raise UserError(
             "there is nothing to score. Give at least one manifest with a line that is not skipped."
         )
     # Stopping at the count keeps the second reading from repeating the notes of the first.
-    return count, (line.utterance() for line in piped or islice(read(), count))
+    return count, (line.utterance() for line in islice(read(), count))

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from halfstep.errors import AudioError
+from halfstep.data.archives import BoundedHeader
+from halfstep.errors import AudioError, UserError
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -160,7 +161,7 @@ def _read_index(tar: str, size: int, modified: int) -> _Index:
             raise AudioError(f"{tar} is compressed, {_UNPACK}")
         file.seek(0)
         try:
-            archive = tarfile.TarFile(fileobj=file)
+            archive = tarfile.TarFile(fileobj=file, tarinfo=BoundedHeader)
             for member in archive:
                 if member.offset_data + member.size > size:
                     break
@@ -173,6 +174,8 @@ def _read_index(tar: str, size: int, modified: int) -> _Index:
                         places.setdefault(posixpath.splitext(name)[0], places[name])
         except (tarfile.TarError, ValueError):
             pass
+        except UserError as error:
+            raise AudioError(str(error)) from None
         # tarfile takes a cut or spoilt header for the end, but a real end is a block of zeros.
         file.seek(end)
         is_whole = file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from halfstep.config.json_reading import read_json
 from halfstep.config.language import TextReading
 from halfstep.data.text_tokenizers import Ids, Tokenizer, read_tokenizer
 from halfstep.data.tokenizing import id_type, tokenized
@@ -62,7 +63,7 @@ class TokenStore:
 
 def is_store(folder: Path) -> bool:
     with suppress(OSError, ValueError, AttributeError):
-        return json.loads((folder / ABOUT).read_bytes()).get("format") == FORMAT
+        return read_json(folder / ABOUT).get("format") == FORMAT
     return False
 
 
@@ -138,7 +139,7 @@ def _write_tokens(
 
 
 def _about(folder: Path) -> dict[str, Any]:
-    about = json.loads((folder / ABOUT).read_bytes())
+    about = read_json(folder / ABOUT)
     if (version := about.get("format_version")) != FORMAT_VERSION:
         raise UserError(
             f"{folder} has format version {version}, and this halfstep reads version {FORMAT_VERSION}. "

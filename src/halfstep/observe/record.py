@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from halfstep.config.json_reading import read_json
 from halfstep.errors import UserError
 from halfstep.tasks.task import Example
 
@@ -67,7 +68,7 @@ def read_record(folder: Path) -> RunRecord | None:
     if not path.exists():
         return None
     try:
-        fields = json.loads(path.read_bytes())
+        fields = read_json(path)
         if (version := fields["format_version"]) > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, of a newer halfstep. Upgrade halfstep.")
         return TypeAdapter(RunRecord).validate_python(fields)

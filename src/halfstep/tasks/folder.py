@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from halfstep.config.json_reading import read_json
 from halfstep.errors import UserError
 from halfstep.messages import listed
 from halfstep.tasks.tensor_files import read_tensors, write_tensors
@@ -35,14 +36,14 @@ def distinct_state(model: nn.Module) -> dict[str, Tensor]:
 def is_model_folder(folder: Path) -> bool:
     """Other libraries name their files alike."""
     with suppress(OSError, ValueError, AttributeError):
-        return json.loads((folder / CONFIG).read_bytes()).get("format") == "halfstep"
+        return read_json(folder / CONFIG).get("format") == "halfstep"
     return False
 
 
 def read_description(folder: Path) -> dict[str, Any]:
     path = folder / CONFIG
     try:
-        description = json.loads(path.read_text(encoding="utf-8-sig"))
+        description = read_json(path)
     except (OSError, ValueError) as error:
         raise UserError(f"{path} cannot be read ({error}). Copy the whole model folder again.") from None
     if not isinstance(description, dict) or description.get("format") != "halfstep":

@@ -14,6 +14,7 @@ from halfstep.data.audio import load_audio
 from halfstep.data.corpus import located
 from halfstep.data.hearing import Heard, hear, hear_all, in_batches
 from halfstep.data.manifest import Utterance
+from halfstep.data.pipes import rereadable
 from halfstep.data.prefetch import loader_threads
 from halfstep.data.scoring import ErrorCounts
 from halfstep.data.sources import Source, Sources, as_list, iter_utterances, scored_utterances
@@ -73,15 +74,16 @@ class Recognizer:
         clean_up: bool = True,
     ) -> dict[str, float]:
         """Corpus error rates, as fractions. `clean_up` ignores case and punctuation on both sides."""
-        total, utterances = scored_utterances(as_list(manifests))
         counts, faults = ErrorCounts(), list[str]()
-        with ListeningBar("evaluating", total) as bar:
-            for heard, reading in self._readings(utterances, batch_size, channel, bar):
-                if fault := _fault(heard, reading):
-                    faults.append(fault if len(faults) < _FAULTS_SHOWN else "")
-                else:
-                    text = self.vocabulary.decode(reading.path().tokens)
-                    counts.add(heard.utterance.text or "", text, clean_up=clean_up)
+        with rereadable(sources := as_list(manifests)):
+            total, utterances = scored_utterances(sources)
+            with ListeningBar("evaluating", total) as bar:
+                for heard, reading in self._readings(utterances, batch_size, channel, bar):
+                    if fault := _fault(heard, reading):
+                        faults.append(fault if len(faults) < _FAULTS_SHOWN else "")
+                    else:
+                        text = self.vocabulary.decode(reading.path().tokens)
+                        counts.add(heard.utterance.text or "", text, clean_up=clean_up)
         if faults:
             raise UserError(
                 f"{counted(len(faults), 'recording')} cannot be scored:{listed(faults, _FAULTS_SHOWN)}"
@@ -117,9 +119,13 @@ class Recognizer:
     def _transcripts(
         self, audio: Sources, batch_size: int | None, channel: int | None, *, is_printed: bool
     ) -> Iterator[Transcript]:
-        sources = as_list(audio)
-        total = sum(1 for _ in iter_utterances(sources))  # also finds a manifest's faults before any work
-        with ListeningBar("transcribing", total, gives_way=is_printed) as bar:
+        with (
+            rereadable(sources := as_list(audio)),
+            # Counting also finds a manifest's faults before any work.
+            ListeningBar(
+                "transcribing", sum(1 for _ in iter_utterances(sources)), gives_way=is_printed
+            ) as bar,
+        ):
             for heard, reading in self._readings(iter_utterances(sources), batch_size, channel, bar):
                 utterance = heard.utterance
                 if fault := _fault(heard, reading):

@@ -10,6 +10,7 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from halfstep.config.json_reading import read_json
 from halfstep.errors import UserError
 
 LARGEST_FILE = 4 * 2**30
@@ -100,7 +101,7 @@ def _files_of(path: Path) -> list[Path]:
     if path.exists() or not (index := index_of(path)).exists():
         return [path]
     with _explained(index):
-        match json.loads(index.read_bytes()):
+        match read_json(index):
             case {"weight_map": dict(files)}:
                 # `with_name` refuses a name that leads out of the folder.
                 return [path.with_name(name) for name in sorted(set(map(str, files.values())))]

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from halfstep.config.document import join
+from halfstep.config.reading import read_yaml
 from halfstep.errors import UserError
 from halfstep.messages import counted, listed
 from halfstep.observe import metrics, record
@@ -97,9 +96,8 @@ def _read_run(folder: Path, label: str) -> Run:
     elif run.record.total_steps:
         run.is_finished = run.step >= run.record.total_steps
 
-    with suppress(OSError, ValueError, RecursionError, yaml.YAMLError):
-        tree = yaml.load((folder / CONFIG).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        run.settings = dict(_settings(tree)) if isinstance(tree, dict) else {}
+    with suppress(UserError):
+        run.settings = dict(_settings(read_yaml(folder / CONFIG).tree))
     if not run.settings:
         run.notes.append(f"{CONFIG} is missing or damaged, so the settings are not shown.")
     return run
