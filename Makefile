@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint install lock
+.PHONY: demo test lint install check-installs lock
 
 demo: $(INSTALLED)
 	$(BIN)/halfstep demo
@@ -17,6 +17,9 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+check-installs: $(INSTALLED)
+	$(BIN)/python scripts/check_installs.py
 
 # Installing also compiles the kernels, so it is done again when they change.
 $(INSTALLED): pyproject.toml setup.py requirements.lock $(wildcard src/halfstep/kernels/csrc/*)

@@ -5,10 +5,12 @@ import sys
 import typer
 
 from halfstep.cli import data, inference, language, report, training
+from halfstep.cli.version import version_option
 from halfstep.errors import TrainingError, UserError
 
 app = typer.Typer(
     help="Train and run speech and language models, fast, from NeMo's configs, manifests and .nemo files.",
+    callback=version_option,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
