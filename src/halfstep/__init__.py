@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 from halfstep.errors import TrainingError, UserError
 
 if TYPE_CHECKING:
+    from halfstep.api.augmenting import augment
     from halfstep.api.averaging import average
+    from halfstep.api.example_data import prepare_an4, prepare_digits
     from halfstep.api.exporting import export
     from halfstep.api.loading import load
     from halfstep.api.profiling import profile
@@ -25,10 +27,13 @@ __all__ = [
     "TrainingError",
     "Transcript",
     "UserError",
+    "augment",
     "average",
     "check",
     "export",
     "load",
+    "prepare_an4",
+    "prepare_digits",
     "profile",
     "train",
 ]
@@ -36,6 +41,9 @@ __all__ = [
 # Imported at first use, so that `halfstep --help` need not wait for PyTorch.
 _HOMES = {
     "load": "api.loading",
+    "augment": "api.augmenting",
+    "prepare_an4": "api.example_data",
+    "prepare_digits": "api.example_data",
     "average": "api.averaging",
     "profile": "api.profiling",
     "export": "api.exporting",

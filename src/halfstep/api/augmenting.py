@@ -1,0 +1,46 @@
+"""One recording as training would change it, to listen to and look at."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from halfstep.api.start import find_start
+from halfstep.compat.configs import load_config
+from halfstep.config.ctc import CtcConfig
+from halfstep.config.wav2vec2 import WaveformConfig
+from halfstep.data.audio import load_audio
+from halfstep.data.augment import WaveAugmenter
+from halfstep.data.decoders import Samples
+from halfstep.data.sources import Source
+from halfstep.errors import UserError
+from halfstep.nn.features import MelFeatures
+from halfstep.nn.masks import draw_masks
+
+
+@dataclass(frozen=True)
+class Augmented:
+    samples: Samples
+    sample_rate: int
+    features: Tensor | None
+    """[features, time], with SpecAugment's masks. None for a model that reads the samples themselves."""
+
+
+def augment(config: Source, overrides: Sequence[str] = (), *, audio: Source, seed: int = 0) -> Augmented:
+    """One draw of a recogniser's augmentation. `config` and `overrides` are as for `train`."""
+    loaded = load_config(os.fspath(config), [overrides] if isinstance(overrides, str) else overrides)
+    if not isinstance(loaded.config, CtcConfig):
+        raise UserError(f"{config} is for the task {loaded.config.task}. Give a speech recogniser's config.")
+    settled, _ = find_start(loaded, None, {})
+    settings, rng = settled.model.features, np.random.default_rng(seed)
+    recording = load_audio(os.fspath(audio), settings.sample_rate)
+    augmenter = WaveAugmenter(settled.augment, settings.sample_rate)
+    samples = augmenter.apply(recording.samples, rng, recording.source_rate)
+    if isinstance(settings, WaveformConfig):
+        return Augmented(samples, settings.sample_rate, None)
+    features, _ = MelFeatures(settings).eval().packed([torch.from_numpy(samples)])
+    masks = draw_masks(settled.augment.masks, [len(features)], settings.width, rng)
+    return Augmented(samples, settings.sample_rate, masks.apply(features).T)
