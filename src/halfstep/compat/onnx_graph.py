@@ -1,0 +1,153 @@
+"""Building an ONNX graph with tensor-like expressions, and saving it.
+
+Networks are written out directly, not traced. That takes seconds and not minutes, holds for every length,
+does not depend on PyTorch's version, and lets each layer have the layout that runtimes are fastest in.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor
+
+_OPSET, _IR_VERSION = 17, 8
+"""The oldest with LayerNormalization."""
+_MOST_INLINE_BYTES = 2_000_000_000
+"""A protobuf holds 2 GiB, the nodes and the metadata included."""
+_ALIGNMENT = 2**16
+"""Of the weights in a file of their own, so that every system can map them. Smaller ones stay inline."""
+_END = 2**63 - 1
+
+Operand: TypeAlias = "Value | Tensor | float | list[int]"
+"""A constant is int64 if it is made of Python's ints, and otherwise float32."""
+Size: TypeAlias = "Value | int"
+
+
+@dataclass(frozen=True)
+class Value:
+    """A tensor in a graph."""
+
+    graph: "Graph"
+    name: str
+
+    def op(self, kind: str, *others: Operand, **attributes: Any) -> "Value":
+        return self.graph.op(kind, self, *others, **attributes)
+
+    def __add__(self, other: Operand) -> "Value":
+        return self.op("Add", other)
+
+    def __sub__(self, other: Operand) -> "Value":
+        return self.op("Sub", other)
+
+    def __mul__(self, other: Operand) -> "Value":
+        return self.op("Mul", other)
+
+    def __truediv__(self, other: Operand) -> "Value":
+        return self.op("Div", other)
+
+    def __matmul__(self, other: Operand) -> "Value":
+        return self.op("MatMul", other)
+
+    def as_float(self) -> "Value":
+        return self.op("Cast", to=TensorProto.FLOAT)
+
+    def size(self, axis: int) -> "Value":
+        """As a vector of one."""
+        return self.op("Shape", start=axis, end=axis + 1)
+
+    def places(self, axis: int) -> "Value":
+        """0, 1, 2... along an axis."""
+        return self.graph.op("Range", 0, self.size(axis).op("Squeeze"), 1)
+
+    def reshape(self, *sizes: Size) -> "Value":
+        """A size of 0 keeps that of the axis."""
+        return self.op("Reshape", self.graph.vector(*sizes))
+
+    def permute(self, *axes: int) -> "Value":
+        return self.op("Transpose", perm=axes)
+
+    def cut(self, axis: int, start: Size = 0, stop: Size = _END, step: int = 1) -> "Value":
+        return self.op("Slice", self.graph.vector(start), self.graph.vector(stop), [axis], [step])
+
+    def mean(self, *axes: int) -> "Value":
+        return self.op("ReduceMean", axes=axes)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.part = "features"
+        """Begins the names of the nodes that are added next, by which tools such as quantizers pick them."""
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: dict[str, NDArray[Any]] = {}
+        self._inputs: list[onnx.ValueInfoProto] = []
+        self._outputs: list[onnx.ValueInfoProto] = []
+
+    def input(self, name: str, dtype: type[np.generic], shape: Sequence[str]) -> Value:
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        self._inputs.append(helper.make_tensor_value_info(name, kind, shape))
+        return Value(self, name)
+
+    def output(self, name: str, value: Value, shape: Sequence[str | int]) -> None:
+        self._nodes.append(helper.make_node("Identity", [value.name], [name], name))
+        self._outputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+
+    def op(self, kind: str, *inputs: Operand, **attributes: Any) -> Value:
+        name = f"{self.part}/{kind}_{len(self._nodes)}"
+        self._nodes.append(
+            helper.make_node(kind, list(map(self._name_of, inputs)), [name], name, **attributes)
+        )
+        return Value(self, name)
+
+    def vector(self, *sizes: Size) -> Operand:
+        if len(known := [size for size in sizes if isinstance(size, int)]) == len(sizes):
+            return known
+        return self.op("Concat", *([size] if isinstance(size, int) else size for size in sizes), axis=0)
+
+    def _name_of(self, operand: Operand) -> str:
+        if isinstance(operand, Value):
+            return operand.name
+        name = f"{self.part}/constant_{len(self._constants)}"
+        if isinstance(operand, Tensor):
+            self._constants[name] = operand.detach().float().numpy()
+        else:
+            self._constants[name] = np.array(operand, np.float32 if isinstance(operand, float) else np.int64)
+        return name
+
+    def save(self, path: Path, metadata: Mapping[str, str]) -> None:
+        """Weights that are too large for the file go into NAME.data beside it."""
+        model = helper.make_model(
+            helper.make_graph(self._nodes, "halfstep", self._inputs, self._outputs),
+            opset_imports=[helper.make_opsetid("", _OPSET)],
+            ir_version=_IR_VERSION,
+            producer_name="halfstep",
+            producer_version=version("halfstep"),
+        )
+        helper.set_model_props(model, dict(metadata))
+        fits = sum(array.nbytes for array in self._constants.values()) <= _MOST_INLINE_BYTES
+        for name, array in self._constants.items():
+            model.graph.initializer.append(
+                numpy_helper.from_array(array, name)
+                if fits or array.nbytes < _ALIGNMENT
+                else _appended(path.with_name(f"{path.name}.data"), name, array)
+            )
+        path.write_bytes(model.SerializeToString())
+
+
+def _appended(path: Path, name: str, weight: NDArray[np.float32]) -> TensorProto:
+    with path.open("ab") as file:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+        place = {"location": path.name, "offset": file.tell(), "length": weight.nbytes}
+        file.write(weight.tobytes())
+    return TensorProto(
+        name=name,
+        dims=weight.shape,
+        data_type=TensorProto.FLOAT,
+        data_location=TensorProto.EXTERNAL,
+        external_data=[onnx.StringStringEntryProto(key=key, value=str(at)) for key, at in place.items()],
+    )
