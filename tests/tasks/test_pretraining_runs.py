@@ -190,8 +190,10 @@ def test_a_run_of_another_kind_is_refused(pretrain, train):
 def test_a_pretrained_model_says_that_it_needs_fine_tuning(pretrained, tmp_path):
     with pytest.raises(UserError, match=f"only pre-trained.*--init {pretrained.folder}"):
         halfstep.load(pretrained.folder)
-    with pytest.raises(UserError, match=r"wav2vec 2\.0, which halfstep writes only as a model folder"):
+    with pytest.raises(UserError, match=r"wav2vec 2\.0, which halfstep exports only to \.onnx"):
         halfstep.export(pretrained.folder, tmp_path / "model.nemo")
+    with pytest.raises(UserError, match="only pre-trained"):
+        halfstep.export(pretrained.folder, tmp_path / "model.onnx")
 
 
 def test_the_tiny_recipes_have_one_encoder():

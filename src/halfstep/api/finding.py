@@ -48,6 +48,8 @@ def find_model(model: Source) -> Path:
     if path.is_dir():
         return _model_in(path)
     if path.exists():
+        if path.suffix == ".onnx":
+            raise UserError(f"{path} is for ONNX Runtime. Give the model that it was exported from.")
         is_inside = path.name in (CONFIG, *hf_folder.WEIGHTS) or is_part_of(path, WEIGHTS)
         return path.parent if is_inside else path
     if isinstance(model, str) and (repository := hub.repository_named(model)):

@@ -19,7 +19,7 @@ def model_sections(
     """The sections for a model whose encoder gives `width` channels, and what stands in their way."""
     features, encoder = config.features, config.encoder
     if encoder.kind == "wav2vec2" or not isinstance(features, FeatureConfig):
-        return {}, ["model.encoder: wav2vec 2.0, which halfstep writes only as a model folder"]
+        return {}, ["model.encoder: wav2vec 2.0, which halfstep exports only to .onnx"]
     if encoder.kind == "jasper":
         section, obstacles = _jasper(encoder, features), list(_jasper_obstacles(encoder))
     else:
