@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from halfstep.config.conformer import SubsamplingConfig
+from halfstep.kernels import stem
 from halfstep.kernels.layout import Layout, PackedLayout, round_size
 from halfstep.kernels.linear import linear
 from halfstep.kernels.patches import Axis, plain_convolution, rectified, rectified_convolution
@@ -26,14 +27,16 @@ class Halving(nn.Module):
         self.pointwise = Weighted((outputs, outputs, 1, 1), bias=True, init="torch") if separable else None
         self.axis = Axis(kernel=3, stride=2, before=2 if causal else 1, after=1)
 
+    @property
+    def filters(self) -> stem.Layer:
+        assert self.conv.bias is not None
+        return self.conv.weight, self.conv.bias
+
     def forward(self, x: Tensor, gaps: Tensor | None, dtype: torch.dtype) -> Tensor:
         """[time, bands, channels], with zeros in the `gaps` between utterances for the next stage to find."""
-        assert self.conv.bias is not None
         if self.pointwise is None:
-            return rectified_convolution(
-                x, self.conv.weight, self.conv.bias, self.axis, self.axis, gaps, dtype
-            )
-        x = plain_convolution(x, self.conv.weight, self.conv.bias, self.axis, self.axis)
+            return rectified_convolution(x, *self.filters, self.axis, self.axis, gaps, dtype)
+        x = plain_convolution(x, *self.filters, self.axis, self.axis)
         mixed = linear(x.flatten(0, 1), self.pointwise.weight.flatten(1), self.pointwise.bias)
         return rectified(mixed.view_as(x), gaps)
 
@@ -53,6 +56,7 @@ class Subsampling(nn.Module):
             Halving(channels if number else 1, channels, config.separable and number > 0, config.causal)
             for number in range(config.factor.bit_length() - 1)
         )
+        self._is_stem = len(self.stages) == 2 and not config.separable
         self.bands = self.sizes(features)
         self.project = Linear(self.bands[-1] * (channels if self.stages else 1), width)
 
@@ -64,16 +68,25 @@ class Subsampling(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, dtype: torch.dtype) -> tuple[Tensor, Layout]:
         """[frames, features] -> [frames / factor, width]."""
-        exact, gaps, kept = x.dtype, None, None
+        exact = x.dtype
+        if self._is_stem and isinstance(layout, PackedLayout) and stem.suits(x, dtype):
+            first, second = (stage.filters for stage in self.stages)
+            x = stem.stem(x, layout, first, second, self.stages[0].axis.before)
+            layout = PackedLayout(self.sizes(layout.lengths)[-1])
+        else:
+            x, layout = self._stage_by_stage(x, layout, dtype)
+        # The weight has channels before frequencies, and is smaller than `x`.
+        weight = self.project.weight.unflatten(1, (-1, self.bands[-1])).mT.flatten(1)
+        return linear(x.flatten(1).to(exact), weight, self.project.bias), layout
+
+    def _stage_by_stage(self, x: Tensor, layout: Layout, dtype: torch.dtype) -> tuple[Tensor, Layout]:
+        gaps, kept = None, None
         if isinstance(layout, PackedLayout):
             x, gaps, kept, layout = self._spaced(x, layout)
         x = x[:, :, None]
         for number, stage in enumerate(self.stages):
             x = stage(x, gaps[number] if gaps else None, dtype)
-        x = x if kept is None else x.index_select(0, kept)
-        # The weight has channels before frequencies, and is smaller than `x`.
-        weight = self.project.weight.unflatten(1, (-1, self.bands[-1])).mT.flatten(1)
-        return linear(x.flatten(1).to(exact), weight, self.project.bias), layout
+        return x if kept is None else x.index_select(0, kept), layout
 
     def _spaced(self, x: Tensor, layout: PackedLayout) -> tuple[Tensor, list[Tensor], Tensor, PackedLayout]:
         """One sequence with gaps, the rows of the gaps after each stage, and the output's rows and layout."""

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 #include "gelu.h"
+#include "matmul.h"
 #include "tasks.h"
-#include "tile.h"
 
 enum { DEPTH = 512 };  // the most terms that a tile adds in one go
 
@@ -34,6 +34,7 @@ typedef struct {
     const float *a, *weight, *bias;
     float *out, *panels;
     int64_t rows, depth, columns, row_step;  // rows of `a` begin `row_step` apart, and may overlap
+    int64_t out_step;
     bool transposed, with_gelu;
     Cuts cuts;
 } ProductJob;
@@ -109,14 +110,14 @@ static void product_task(const void *context, int64_t index, void *scratch) {
                 const float *a = job.a + i * job.row_step + k;
                 const int64_t rows = min64(ROWS, part.bottom - i);
                 for (int64_t j = first, n = 0; j < last; j += PANEL, n++) {
-                    float *c = job.out + i * job.columns + j;
-                    Tile tile = {c, job.columns, rows, job.columns - j,
-                                 k ? c : job.bias ? job.bias + j : NULL, k ? job.columns : 0};
+                    float *c = job.out + i * job.out_step + j;
+                    Tile tile = {c, job.out_step, rows, job.columns - j,
+                                 k ? c : job.bias ? job.bias + j : NULL, k ? job.out_step : 0};
                     const float *next_row = a + (ROWS + n % ROWS) * job.row_step;
                     multiply_tile(tile, a, job.row_step, 1, panels + (j - first) * pitch, PANEL, depth, next_row, 4);
                 }
                 if (job.with_gelu && k + depth == job.depth)
-                    gelu_of_block(job.out + i * job.columns + first, job.columns, rows, last - first);
+                    gelu_of_block(job.out + i * job.out_step + first, job.out_step, rows, last - first);
             }
         }
     }
@@ -150,7 +151,7 @@ static int plan(ProductJob *job) {
 
 EXPORT int linear(const float *x, const float *weight, const float *bias, float *out, int64_t rows, int64_t inputs,
                   int64_t outputs) {
-    ProductJob job = {x, weight, bias, out, NULL, rows, inputs, outputs, inputs, true};
+    ProductJob job = {x, weight, bias, out, NULL, rows, inputs, outputs, inputs, outputs, true};
     int failed = plan(&job) || run_tasks(product_task, &job, job.cuts.count, job.panels ? 0 : BLOCK_BYTES);
     free(job.panels);
     return failed;
@@ -165,22 +166,26 @@ EXPORT int arrange_panels(const float *weight, float *panels, int64_t inputs, in
 
 EXPORT int panel_product(const float *x, float *panels, const float *bias, float *out, int64_t rows, int64_t outputs,
                          int64_t inputs, int64_t row_step, int64_t with_gelu) {
-    ProductJob job = {x, NULL, bias, out, panels, rows, inputs, outputs, row_step, true, with_gelu};
+    ProductJob job = {x, NULL, bias, out, panels, rows, inputs, outputs, row_step, outputs, true, with_gelu};
     return run_tasks(product_task, &job, cut_into_tasks(&job), 0);
+}
+
+void pack_panels(float *panels, const float *b, int64_t depth, int64_t columns) {
+    pack(panels, b, columns, depth, columns, PANEL);
+}
+
+void multiply_panels(Strided out, Strided a, float *panels, int64_t rows, int64_t depth, int64_t columns) {
+    ProductJob job = {a.at, NULL, NULL, out.at, panels, rows, depth, columns, a.step, out.step, .cuts = {rows, columns}};
+    product_task(&job, 0, NULL);
 }
 
 // out = a^T b, summed over many frames: a layer's weight gradient.
 
-enum {
-    FRAMES = 128,  // in one go
-    WIDEST = BLOCK_BYTES / FRAMES / 4,
-    STRIP = 48,  // columns of `a` that are packed together: whole cache lines, and whole tiles
-};
-
 typedef struct {
     const float *a, *b;
     float *out;
-    int64_t frames, rows, columns, task_rows, task_columns;
+    int64_t frames, rows, columns, task_rows, task_columns, a_step, b_step;
+    bool add;
 } CorrelationJob;
 
 // Copies [depth, width] into panels of ROWS columns.
@@ -201,23 +206,28 @@ static void correlation_task(const void *context, int64_t index, void *scratch) 
     float *strip = scratch, *panels = strip + FRAMES * STRIP;
     for (int64_t t = 0; t < job.frames; t += FRAMES) {
         const int64_t depth = min64(FRAMES, job.frames - t);
-        pack(panels, job.b + t * job.columns + first, job.columns, depth, width, PANEL);
+        pack(panels, job.b + t * job.b_step + first, job.b_step, depth, width, PANEL);
         for (int64_t top = first_row; top < last_row; top += STRIP) {
-            const float *a = job.a + t * job.rows + top;
-            pack_strip(strip, a, job.rows, depth, min64(STRIP, last_row - top));
-            const float *next = top + STRIP < last_row ? a + STRIP : job.a + (t + FRAMES) * job.rows + first_row;
+            const float *a = job.a + t * job.a_step + top;
+            pack_strip(strip, a, job.a_step, depth, min64(STRIP, last_row - top));
+            const float *next = top + STRIP < last_row ? a + STRIP : job.a + (t + FRAMES) * job.a_step + first_row;
             int64_t n = 0;
             for (int64_t i = top; i < min64(top + STRIP, last_row); i += ROWS)
                 for (int64_t j = 0; j < width; j += PANEL, n++) {
                     float *c = job.out + i * job.columns + first + j;
-                    Tile tile = {c, job.columns, last_row - i, width - j, t ? c : NULL, job.columns};
+                    Tile tile = {c, job.columns, last_row - i, width - j, t || job.add ? c : NULL, job.columns};
                     // The first twelve tiles fetch the next strip: three lines wide, a quarter of it at a time.
-                    const float *ahead = n < 12 ? next + n / 3 * (FRAMES / 4) * job.rows + n % 3 * 16 : c;
+                    const float *ahead = n < 12 ? next + n / 3 * (FRAMES / 4) * job.a_step + n % 3 * 16 : c;
                     multiply_tile(tile, strip + (i - top) * depth, 1, ROWS, panels + j * depth, PANEL, depth,
-                                  ahead, n < 12 ? job.rows : 0);
+                                  ahead, n < 12 ? job.a_step : 0);
                 }
         }
     }
+}
+
+void add_correlation(float *out, Strided a, Strided b, int64_t frames, int64_t rows, int64_t columns, void *scratch) {
+    CorrelationJob job = {a.at, b.at, out, frames, rows, columns, rows, WIDEST, a.step, b.step, true};
+    for (int64_t block = 0; block * WIDEST < columns; block++) correlation_task(&job, block, scratch);
 }
 
 // The weight gradient's few long tasks go first, and the input gradient's short ones fill in behind them.
@@ -241,12 +251,11 @@ EXPORT int linear_backward(const float *grad, const float *x, const float *weigh
     while (across * down < thread_count()) outputs / down >= inputs / across ? down++ : across++;
     const int64_t task_rows = ceil_div(outputs, down * ROWS) * ROWS;
     const int64_t task_columns = ceil_div(inputs, across * PANEL) * PANEL;
-    BackwardJob job = {{grad, x, weight_grad, rows, outputs, inputs, task_rows, task_columns},
-                       {grad, weight, NULL, x_grad, NULL, rows, outputs, inputs, outputs, false},
+    BackwardJob job = {{grad, x, weight_grad, rows, outputs, inputs, task_rows, task_columns, outputs, inputs},
+                       {grad, weight, NULL, x_grad, NULL, rows, outputs, inputs, outputs, inputs, false},
                        weight_grad ? ceil_div(outputs, task_rows) * ceil_div(inputs, task_columns) : 0};
     int failed = (x_grad && plan(&job.input))
-              || run_tasks(backward_task, &job, job.weight_tasks + job.input.cuts.count,
-                           FRAMES * (STRIP + WIDEST) * sizeof(float));
+              || run_tasks(backward_task, &job, job.weight_tasks + job.input.cuts.count, CORRELATION_BYTES);
     free(job.input.panels);
     return failed;
 }

@@ -1,0 +1,23 @@
+// The products of matmul.c on the calling thread alone, for kernels whose tasks are whole products.
+#pragma once
+#include "tile.h"
+
+typedef struct { float *at; int64_t step; } Strided;  // a matrix whose rows begin `step` floats apart
+
+enum {
+    FRAMES = 128,  // that a correlation adds in one go
+    WIDEST = BLOCK_BYTES / FRAMES / 4,
+    STRIP = 48,  // columns of its `a` that are packed together: whole cache lines, and whole tiles
+    CORRELATION_BYTES = FRAMES * (STRIP + WIDEST) * sizeof(float),
+};
+
+INLINE int64_t panel_floats(int64_t depth, int64_t columns) { return depth * ceil_div(columns, PANEL) * PANEL; }
+
+// Arranges b, [depth, columns], for `multiply_panels`.
+void pack_panels(float *panels, const float *b, int64_t depth, int64_t columns);
+
+// out = a b
+void multiply_panels(Strided out, Strided a, float *panels, int64_t rows, int64_t depth, int64_t columns);
+
+// out += a^T b, which is [rows, columns], with CORRELATION_BYTES of scratch space.
+void add_correlation(float *out, Strided a, Strided b, int64_t frames, int64_t rows, int64_t columns, void *scratch);
