@@ -56,12 +56,9 @@ def batch_norm(
     if not _is_tuned(x, layout):
         out, mean, inverse_deviation = torch.native_batch_norm(x, weight, bias, None, None, True, 0.0, eps)
         return out, mean.detach(), (inverse_deviation.detach().pow(-2) - eps).clamp_min(0)
-    x, means, variances = moments(x, layout)
-    shares = layout.counts(means).T / len(x)
-    mean = shares @ means
-    variance = shares @ (variances + (means - mean).square())
-    scale = weight * (variance + eps).rsqrt()
-    return Affine(x, scale, bias - mean * scale, means), mean.detach()[0], variance.detach()[0]
+    assert isinstance(layout, PackedLayout)
+    x, scale, shift, means, mean, variance = _BatchNorm.apply(x.contiguous(), weight, bias, eps, layout.offsets)
+    return Affine(x, scale, shift, means), mean, variance
 
 
 def fixed_norm(
@@ -120,10 +117,9 @@ def activate(
     shift = reduce(torch.add, (branch.shift for branch in pending))
     first = pending[0].x
     assert all((branch.x.dtype, branch.x.shape) == (first.dtype, first.shape) for branch in pending)
-    factors = [
-        factor.float().expand(len(layout), first.shape[1])
-        for factor in (shift, *(branch.scale for branch in pending))
-    ]
+    factors = [factor.float() for factor in (shift, *(branch.scale for branch in pending))]
+    if any(factor.ndim > 1 for factor in factors):
+        factors = [factor.expand(len(layout), first.shape[1]) for factor in factors]
     settings = (_FUSED_ACTIVATIONS.index(activation), float(rate), draw_seed() if rate else 0, layout.offsets)
     return _Activate.apply(settings, *factors, *(branch.x for branch in pending))
 
@@ -179,6 +175,54 @@ class _Moments(torch.autograd.Function):
 
 
 @native.operator(flops=native.no_products)
+def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows scale, shift, mean and variance; and each utterance's mean."""
+    factors = weight.new_empty(4, x.shape[1])
+    means, variances = (weight.new_empty(len(offsets) - 1, x.shape[1]) for _ in range(2))
+    native.call("batch_norm", x, weight, bias, factors, means, variances, eps, *_grid(x, offsets))
+    return factors, means
+
+
+@native.operator("grad", flops=native.no_products)
+def _batch_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    factors: Tensor,
+    scale_grad: Tensor,
+    shift_grad: Tensor,
+    means_grad: Tensor | None,
+    eps: float,
+    offsets: Tensor,
+) -> Tensor:
+    weight_grad = torch.empty_like(scale_grad)
+    tensors = (grad, x, factors, scale_grad, shift_grad, means_grad, weight_grad)
+    native.call("batch_norm_backward", *tensors, eps, *_grid(x, offsets))
+    return weight_grad
+
+
+class _BatchNorm(torch.autograd.Function):
+    """As `_Moments`, and on to the scale and the shift, which would take autograd thirty small operations."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float, offsets: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.settings = (float(eps), offsets)
+        factors, means = _batch_norm(x, weight.float(), bias.float(), *ctx.settings)
+        scale, shift, mean, variance = factors.unbind()
+        ctx.save_for_backward(x, factors)
+        ctx.mark_non_differentiable(mean, variance)
+        ctx.set_materialize_grads(False)
+        return x.view_as(x), scale, shift, means, mean, variance
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        grad, *small = (None if each is None else each.contiguous() for each in grads[:4])
+        weight_grad = _batch_norm_backward(grad, *ctx.saved_tensors, *small, *ctx.settings)  # type: ignore
+        return grad, weight_grad, small[1], None, None
+
+
+@native.operator(flops=native.no_products)
 def _activate(
     xs: list[Tensor],
     scales: list[Tensor],
@@ -189,7 +233,7 @@ def _activate(
     offsets: Tensor,
 ) -> Tensor:
     out = torch.empty_like(xs[0])
-    settings = (len(xs), activation, rate, seed, *_grid(out, offsets))
+    settings = (len(xs), activation, rate, seed, shift.ndim == 1, *_grid(out, offsets))
     native.call("activate", xs, scales, shift, out, None, None, None, *settings)
     return out
 
@@ -205,9 +249,10 @@ def _activate_backward(
     seed: int,
     offsets: Tensor,
 ) -> list[Tensor]:
-    x_grads, scale_grads = [torch.empty_like(x) for x in xs], [torch.empty_like(scale) for scale in scales]
-    shift_grad = torch.empty_like(shift)
-    settings = (len(xs), activation, rate, seed, *_grid(grad, offsets))
+    """The factors' gradients are [utterances, channels], which autograd sums for a factor that they share."""
+    x_grads = [torch.empty_like(x) for x in xs]
+    shift_grad, *scale_grads = (shift.new_empty(len(offsets) - 1, grad.shape[1]) for _ in range(1 + len(xs)))
+    settings = (len(xs), activation, rate, seed, shift.ndim == 1, *_grid(grad, offsets))
     native.call("activate", xs, scales, shift, grad, x_grads, scale_grads, shift_grad, *settings)
     return [shift_grad, *scale_grads, *x_grads]
 

@@ -50,7 +50,7 @@ class MelFeatures(nn.Module):
         self.register_buffer("window", _WINDOWS[config.window](config.window_samples, periodic=False))
         self.register_buffer("filters", mel_filters(config))
         # Drawing dither afresh would take longer than the FFT, so each clip gets this at a random offset.
-        self._noise = torch.randn(2**16, generator=torch.Generator().manual_seed(0)) * config.dither
+        self._noise = torch.randn(_NOISE_SAMPLES, generator=torch.Generator().manual_seed(0)) * config.dither
         mirrored = config.edges == "reflect"
         self.margin = (config.fft_size - (0 if config.centered else config.hop_samples)) // 2
         self.spare_samples = 2 * self.margin - config.fft_size + mirrored * config.hop_samples
@@ -88,8 +88,10 @@ class MelFeatures(nn.Module):
         """Dither, pre-emphasis, and the padding after which window t begins at t × hop."""
         config = self.config
         if self.training and config.dither:
-            noise = self._noise.roll(int(torch.randint(len(self._noise), ())))
-            wave = wave + noise.repeat(len(wave) // len(noise) + 1)[: len(wave)]
+            start = -int(torch.randint(_NOISE_SAMPLES, ())) % _NOISE_SAMPLES
+            if len(self._noise) < start + len(wave):
+                self._noise = self._noise.repeat((start + len(wave)) // len(self._noise) + 1)
+            wave = wave + self._noise[start : start + len(wave)]
         mode = "reflect" if config.edges == "reflect" else "constant"
         inset = (config.fft_size - config.window_samples) // 2
         if config.centered:

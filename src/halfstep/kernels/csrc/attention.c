@@ -38,7 +38,8 @@ static void multiply(Matrix c, Matrix a, Matrix b, int64_t rows, int64_t columns
     for (int64_t j = 0; j < columns; j += PANEL)
         for (int64_t i = 0; i < rows; i += ROWS) {
             float *to = from(c, i, j).at;
-            Tile tile = {to, c.row, rows - i, PANEL, add ? to : NULL, c.row};
+            const int64_t whole_vectors = max64(2, ceil_div(columns - j, LANES)) * LANES;
+            Tile tile = {to, c.row, rows - i, whole_vectors, add ? to : NULL, c.row};
             multiply_tile(tile, from(a, i, 0).at, a.row, a.column, b.at + j, b.row, depth, to, 0);
         }
 }

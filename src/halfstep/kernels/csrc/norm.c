@@ -1,5 +1,8 @@
 // The passes over a packed [frames, channels] matrix that a norm, a gate, residuals, an activation and
-// dropout need between them. Whatever is the size of [utterances, channels] is left to PyTorch.
+// dropout need between them.
+#include <math.h>
+#include <stdlib.h>
+
 #include "dropout.h"
 #include "gelu.h"
 #include "tasks.h"
@@ -107,8 +110,71 @@ EXPORT int moments_backward(void *grad, const void *x, const float *mean, const 
     return run_tasks(moments_backward_task, &job, cell_count(job.grid), 0);
 }
 
+// Batch norm: the utterances' moments, pooled into the factors that `activate` applies.
+
+enum { SCALE, SHIFT, MEAN, VARIANCE };  // the rows of `factors`
+
+INLINE float share_of(const int64_t *offsets, int64_t u, int64_t utterances) {
+    return (float)(offsets[u + 1] - offsets[u]) / offsets[utterances];
+}
+
+INLINE vec inverse_root(vec x) {
+    for (int lane = 0; lane < LANES; lane++) x[lane] = 1 / sqrtf(x[lane]);
+    return x;
+}
+
+// `means` and `variances` are each utterance's.
+EXPORT int batch_norm(const void *x, const float *weight, const float *bias, float *factors, float *means,
+                      float *variances, double eps, const int64_t *offsets, int64_t utterances, int64_t channels,
+                      int64_t bf16) {
+    if (moments(x, means, variances, offsets, utterances, channels, bf16)) return 1;
+    FOR_VECTORS(c, count, 0, channels,
+        vec mean = splat(0), variance = splat(0), scale = load(weight, c, count, false);
+        for (int64_t u = 0; u < utterances; u++)
+            mean += share_of(offsets, u, utterances) * load(means, u * channels + c, count, false);
+        for (int64_t u = 0; u < utterances; u++) {
+            vec apart = load(means, u * channels + c, count, false) - mean;
+            vec own = load(variances, u * channels + c, count, false);
+            variance += share_of(offsets, u, utterances) * (own + apart * apart);
+        }
+        scale *= inverse_root(variance + (float)eps);
+        store(factors, SCALE * channels + c, count, false, scale);
+        store(factors, SHIFT * channels + c, count, false, load(bias, c, count, false) - mean * scale);
+        store(factors, MEAN * channels + c, count, false, mean);
+        store(factors, VARIANCE * channels + c, count, false, variance);
+    );
+    return 0;
+}
+
+// Finishes `grad`, which is x's. The bias's gradient is the shift's, and `means_grad` may be NULL.
+EXPORT int batch_norm_backward(void *grad, const void *x, const float *factors, const float *scale_grad,
+                               const float *shift_grad, const float *means_grad, float *weight_grad, double eps,
+                               const int64_t *offsets, int64_t utterances, int64_t channels, int64_t bf16) {
+    const int64_t size = utterances * channels;
+    float *rows = malloc(3 * size * sizeof(float));  // what `moments_backward` takes for each utterance
+    if (!rows) return 1;
+    FOR_VECTORS(c, count, 0, channels,
+        const vec scale = load(factors, SCALE * channels + c, count, false);
+        const vec mean = load(factors, MEAN * channels + c, count, false);
+        const vec inverse = inverse_root(load(factors, VARIANCE * channels + c, count, false) + (float)eps);
+        const vec of_shift = load(shift_grad, c, count, false);
+        const vec of_weight = (load(scale_grad, c, count, false) - mean * of_shift) * inverse;
+        store(weight_grad, c, count, false, of_weight);
+        for (int64_t u = 0, at = c; u < utterances; u++, at += channels) {
+            const float share = share_of(offsets, u, utterances);
+            const vec of_own_mean = means_grad ? load(means_grad, at, count, false) : splat(0);
+            store(rows, at, count, false, mean);
+            store(rows, size + at, count, false, of_own_mean - share * scale * of_shift);
+            store(rows, 2 * size + at, count, false, -0.5f * share * of_weight * scale * inverse);
+        }
+    );
+    int failed = moments_backward(grad, x, rows, rows + size, rows + 2 * size, offsets, utterances, channels, bf16);
+    free(rows);
+    return failed;
+}
+
 // out = dropout(activation(shift + sum over i of xs[i] * scales[i])), with a row of `shift` and of
-// each scale for every utterance.
+// each scale for every utterance, or one that `is_shared` by all. Their gradients always have a row for each.
 
 enum { IDENTITY, RELU, SILU, GELU };
 
@@ -123,7 +189,7 @@ typedef struct {
     float *const *scale_grads;
     float *shift_grad;
     Dropout dropout;
-    bool bf16;
+    bool is_shared, bf16;
 } ActivateJob;
 
 // Written so that a NaN goes through.
@@ -142,7 +208,7 @@ INLINE vec through_activation(vec grad, vec z, int64_t activation) {
 }
 
 INLINE void activate_cell(const ActivateJob job, Cell cell, const int64_t branches, bool backward, bool bf16) {
-    const int64_t channels = job.grid.channels, own = cell.utterance * channels;
+    const int64_t channels = job.grid.channels, own = cell.utterance * channels, factors = job.is_shared ? 0 : own;
     if (backward) {
         const size_t bytes = (cell.last - cell.first) * sizeof(float);
         memset(job.shift_grad + own + cell.first, 0, bytes);
@@ -152,9 +218,9 @@ INLINE void activate_cell(const ActivateJob job, Cell cell, const int64_t branch
         const int64_t row = t * channels;
         const uint32_t key = row_key(job.dropout, t);
         FOR_VECTORS(c, count, cell.first, cell.last,
-            vec z = load(job.shift, own + c, count, false);
+            vec z = load(job.shift, factors + c, count, false);
             for (int64_t i = 0; i < branches; i++)
-                z += load(job.xs[i], row + c, count, bf16) * load(job.scales[i], own + c, count, false);
+                z += load(job.xs[i], row + c, count, bf16) * load(job.scales[i], factors + c, count, false);
             if (!backward) {
                 store(job.out, row + c, count, bf16, drop(activation_of(z, job.activation), job.dropout, key, c));
             } else {
@@ -163,7 +229,7 @@ INLINE void activate_cell(const ActivateJob job, Cell cell, const int64_t branch
                 add_to(job.shift_grad, own + c, count, grad);
                 for (int64_t i = 0; i < branches; i++) {
                     add_to(job.scale_grads[i], own + c, count, grad * load(job.xs[i], row + c, count, bf16));
-                    store(job.x_grads[i], row + c, count, bf16, grad * load(job.scales[i], own + c, count, false));
+                    store(job.x_grads[i], row + c, count, bf16, grad * load(job.scales[i], factors + c, count, false));
                 }
             }
         );
@@ -190,9 +256,9 @@ static void activate_task(const void *context, int64_t index, void *scratch) {
 // With `shift_grad` this is the backward pass.
 EXPORT int activate(const void *const *xs, const float *const *scales, const float *shift, void *out,
                     void *const *x_grads, float *const *scale_grads, float *shift_grad, int64_t branches,
-                    int64_t activation, double dropout, int64_t seed, const int64_t *offsets,
+                    int64_t activation, double dropout, int64_t seed, int64_t is_shared, const int64_t *offsets,
                     int64_t utterances, int64_t channels, int64_t bf16) {
     ActivateJob job = {make_grid(offsets, utterances, channels), branches, activation, xs, scales, shift, out,
-                       x_grads, scale_grads, shift_grad, make_dropout(dropout, seed), bf16};
+                       x_grads, scale_grads, shift_grad, make_dropout(dropout, seed), is_shared, bf16};
     return run_tasks(activate_task, &job, cell_count(job.grid), 0);
 }
