@@ -114,7 +114,7 @@ def no_products(*_: object) -> int:
 
 
 def _is_watched() -> bool:
-    """The way through PyTorch's dispatcher takes longer than a small kernel, and serves only those who watch."""
+    """PyTorch's dispatcher takes longer than a small kernel, and serves only those who watch."""
     return torch.autograd._profiler_enabled() or torch._C._len_torch_dispatch_stack() > 0
 
 

@@ -57,7 +57,9 @@ def batch_norm(
         out, mean, inverse_deviation = torch.native_batch_norm(x, weight, bias, None, None, True, 0.0, eps)
         return out, mean.detach(), (inverse_deviation.detach().pow(-2) - eps).clamp_min(0)
     assert isinstance(layout, PackedLayout)
-    x, scale, shift, means, mean, variance = _BatchNorm.apply(x.contiguous(), weight, bias, eps, layout.offsets)
+    x, scale, shift, means, mean, variance = _BatchNorm.apply(
+        x.contiguous(), weight, bias, eps, layout.offsets
+    )
     return Affine(x, scale, shift, means), mean, variance
 
 
@@ -175,7 +177,9 @@ class _Moments(torch.autograd.Function):
 
 
 @native.operator(flops=native.no_products)
-def _batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float, offsets: Tensor) -> tuple[Tensor, Tensor]:
+def _batch_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, eps: float, offsets: Tensor
+) -> tuple[Tensor, Tensor]:
     """The rows scale, shift, mean and variance; and each utterance's mean."""
     factors = weight.new_empty(4, x.shape[1])
     means, variances = (weight.new_empty(len(offsets) - 1, x.shape[1]) for _ in range(2))

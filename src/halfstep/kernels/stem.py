@@ -22,7 +22,7 @@ def suits(x: Tensor, dtype: torch.dtype) -> bool:
 
 
 def stem(x: Tensor, layout: PackedLayout, first: Layer, second: Layer, before: int) -> Tensor:
-    """[frames, bands] -> [frames / 4, bands / 4, channels]. Each axis has `before` zeros, and one after it."""
+    """[frames, bands] -> [frames / 4, bands / 4, channels]. `before` zeros lead each axis, one ends it."""
     out = PackedLayout(_halved(_halved(layout.lengths, before), before))
     tiles = out.strided(_TILE)
     owners, times = tiles.host_rows(np.arange(len(out)), step=0), tiles.host_rows(0 * out.starts, _TILE)
@@ -75,7 +75,14 @@ def _stem_backward(
 class _Stem(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, first: Tensor, second: Tensor, bias: Tensor, spans: Tensor, frames: int, before: int
+        ctx: Any,
+        x: Tensor,
+        first: Tensor,
+        second: Tensor,
+        bias: Tensor,
+        spans: Tensor,
+        frames: int,
+        before: int,
     ) -> Tensor:
         first, ctx.before = first.contiguous(), before
         out = _stem(x, first, second, bias, frames, spans, before)

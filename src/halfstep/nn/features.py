@@ -20,6 +20,7 @@ _WINDOWS: dict[str, Callable[..., Tensor]] = {
     "bartlett": torch.bartlett_window,
     "none": lambda size, periodic: torch.ones(size),
 }
+_NOISE_SAMPLES = 2**16
 DEVIATION_GUARD = 1e-5
 VARIANCE_GUARD = 1e-7
 
