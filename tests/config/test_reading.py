@@ -115,8 +115,9 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
         "#" * (MAX_BYTES + 1),
         " " * 200_000,
         "a" + " " * 200_000,
+        "a: [" + "1," * 400_000,
     ],
-    ids=["aliases", "cycle", "brackets", "size", "indentation", "spaces"],
+    ids=["aliases", "cycle", "brackets", "size", "indentation", "spaces", "values"],
 )
 def test_limits_refuse_quickly(text):
     start = time.process_time()

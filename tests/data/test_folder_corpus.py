@@ -206,6 +206,12 @@ def test_a_faulty_table_is_explained(source, prepared, tmp_path, rows, message):
     assert not (tmp_path / "dest").exists()
 
 
+@pytest.mark.parametrize(("column", "text"), [("gender", "own"), ("label", "own"), ("text", "listed")])
+def test_only_a_table_of_transcripts_overrules_a_recordings_own(source, prepared, column, text):
+    folder = source({"a.wav": 0.1, "a.txt": "own", "about.csv": f"file,{column},set\na.wav,listed,B"})
+    assert prepared(folder) == [(0.1, text)]
+
+
 def test_a_workbook_in_the_folder_is_named(source, prepared):
     with pytest.raises(UserError, match=r"list\.xlsx is a workbook.*CSV UTF-8"):
         prepared(source({**CLIPS, "list.xlsx": b"PK"}))

@@ -39,6 +39,7 @@ _BYTE_ORDER_MARKS = {
 # Marks bytes that could not be decoded. They do no harm in a comment.
 _UNDECODED = "\U0010fffd"
 _TAB_INDENT = re.compile(r"^[ -]*\t[ \t-]*", re.MULTILINE)
+_VALUE_SIGNS = re.compile(r",|[-:]\s|^\w+(?=: )", re.MULTILINE)
 _REMEDIES = {
     "escape": "Write a Windows path in single quotes or with forward slashes.",
     "undefined alias": "Define the anchor (&name) above its first use.",
@@ -74,6 +75,8 @@ def _parse_any(data: bytes, name: str) -> Document:
     if len(data) > MAX_BYTES:
         raise UserError(f"{name} is over {MAX_BYTES >> 20} MB, too large for a config. Give a YAML file.")
     text = _tidy(_decode(data))
+    if len(_VALUE_SIGNS.findall(text)) > MAX_VALUES:  # parsing that many would take seconds
+        raise UserError(f"{name} has over {MAX_VALUES:,} values, too many for a config. Use fewer.")
     tab = _TAB_INDENT.search(text)
     if not tab:
         return _parse(text, name)

@@ -65,6 +65,11 @@ def split_named(name: str) -> str | None:
     return _SPLITS.get(name.casefold())
 
 
+def split_in(name: str) -> str | None:
+    """That of `metadata_test` or `train-clean-100`."""
+    return next(filter(None, map(split_named, re.findall(r"[^\W\d_]+", name)[::-1])), None)
+
+
 def with_text(entries: Iterable[Entry], left_out: LeftOut) -> list[Entry]:
     """Those that have any, tidied."""
     kept = []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from halfstep.data.archives import is_archive
 from halfstep.data.audio import AUDIO_SUFFIXES, find_files
-from halfstep.data.entries import Entry, LeftOut, split_named, with_text, write_entries
+from halfstep.data.entries import Entry, LeftOut, split_in, split_named, with_text, write_entries
 from halfstep.data.lines import TextReader
 from halfstep.data.manifest import MAX_TRANSCRIPT_BYTES, looks_like_manifest
 from halfstep.data.preparing import absolute, explained_failures, unpacked
@@ -81,19 +81,27 @@ def _read_folder(root: Path, reader: TextReader, chosen: Mapping[str, str], left
     unpaired = [file for file in unpaired if not _ABOUT.match(file.name)]
     tables = [file for file in files if file.suffix.lower() in _TABLE_SUFFIXES or file.name == "text"]
 
-    entries = []
+    entries, guessed = [], {}
     for path in tables + unpaired:
         try:
             table = Table(path, reader, recordings)
-            # A transcript that has lost its recording may begin with the name of another.
-            if table.has_header or table.recordings_named > (path not in tables):
+            if table.has_header or (table.recordings_named and "text" in chosen and path in tables):
                 entries += _entries_of(table, root, chosen, left_out)
+            # A transcript that has lost its recording may begin with the name of another.
+            elif table.recordings_named > (path not in tables):
+                guessed[path] = _entries_of(table, root, chosen, left_out)
             else:
                 left_out.add("with text but no recording", str(path))
         except UserError as error:
             if path in tables and not isinstance(error, NoTextColumnError):
                 raise
             left_out.add("whose text cannot be used", str(error))
+    transcribed = pairs.keys() | {entry.audio for entry in entries}
+    for path, rows in guessed.items():
+        if 2 * sum(row.audio in transcribed for row in rows) > len(rows):
+            note(f"passing over {path}: no column is called text, and its recordings have transcripts")
+        else:
+            entries += rows
 
     named = {entry.audio for entry in entries}
     if overruled := len(named & pairs.keys()):
@@ -113,8 +121,7 @@ def _read_folder(root: Path, reader: TextReader, chosen: Mapping[str, str], left
 
 def _entries_of(table: Table, root: Path, chosen: Mapping[str, str], left_out: LeftOut) -> list[Entry]:
     entries = table.entries(chosen, left_out)
-    words = re.findall(r"[^\W\d_]+", table.path.stem)
-    own = next(filter(None, map(split_named, words[::-1])), None) or _split_of(table.path, root)
+    own = split_in(table.path.stem) or _split_of(table.path, root)
     for entry in entries:
         entry.split = entry.split or own or _split_of(entry.audio, root)
     return entries

@@ -30,12 +30,12 @@ class Recordings:
         """
         written = written.strip().replace("\\", "/")
         stem, suffix = os.path.splitext(written)
-        if suffix.lower() in AUDIO_SUFFIXES:
-            for folder in (beside, self.root):
-                if os.path.isfile(path := os.path.join(folder, os.path.expanduser(written))):
-                    return [Path(os.path.abspath(path))]
-        else:
+        if suffix.lower() not in AUDIO_SUFFIXES:
             stem, suffix = written, ""
+        for exact in [written] if suffix else [stem + each for each in _LOSSLESS if "/" in stem]:
+            for folder in (beside, self.root):
+                if os.path.isfile(path := os.path.join(folder, os.path.expanduser(exact))):
+                    return [Path(os.path.abspath(path))]
         *folders, name = [part for part in _folded(stem).split("/") if part not in ("", ".", "..")] or [""]
         found = [path for path in self._by_name.get(name, ()) if self._may_be_in(path, folders, beside)]
         for is_better in (

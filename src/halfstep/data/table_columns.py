@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from halfstep.data.audio import AUDIO_SUFFIXES
+from halfstep.data.entries import split_in
 from halfstep.data.table_rows import Row
 from halfstep.errors import UserError
 from halfstep.messages import note
@@ -15,7 +16,7 @@ _NAMES = {
     "audio": "audiofilepath audiopath audiofilename audiofile audio wavfilename wavpath wavfile wav filepath "
     "path filename file recording clip audioid fileid clipid recordingid uttid utteranceid name id",
     "text": "normalizedtext normalizedtranscription text transcript transcription sentence transcripts "
-    "words wrd utterance caption phrase prompt label",
+    "words wrd utterance caption phrase prompt",
     "speaker": "speaker speakerid speakername spk spkid clientid",
     "start": "start starttime begin begintime offset from",
     "end": "end endtime stop stoptime to",
@@ -65,6 +66,8 @@ def find_columns(
 
     places["audio"] = max([*named["audio"], *range(width)], key=evidence)
     places = {role: column for role, column in places.items() if role == "audio" or column != places["audio"]}
+    if "split" in places and not any(split_in(row.cell(places["split"])) for row in body):
+        del places["split"]
     places |= {role: _chosen(path, header, width, role, name) for role, name in chosen.items()}
     if "text" not in places:
         others = [column for column in range(width) if column not in (*places.values(), *named["audio"])]

@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from halfstep.data.entries import Entry, LeftOut, split_named
+from halfstep.data.entries import Entry, LeftOut, split_in
 from halfstep.data.lines import TextReader
 from halfstep.data.manifest import MAX_LINE_CHARACTERS
 from halfstep.data.recordings import Recordings
@@ -71,12 +71,12 @@ class Table:
             left_out.add("whose recording is not found", f'{place}: "{cells["audio"][:200]}" {cause}')
             return None
         split = cells.get("split", "")
-        if split and not split_named(split):
+        if split and not split_in(split):
             left_out.add("of another split than train, dev or test", f"{place}: {split}")
             return None
         offset, duration = _stretch(cells, columns)
         speaker = cells.get("speaker", "")
-        return Entry(found[0], cells["text"], place, speaker, offset, duration, split_named(split))
+        return Entry(found[0], cells["text"], place, speaker, offset, duration, split_in(split))
 
     def _rest(self, row: Row, columns: Columns) -> str:
         """The text of a row in which it has unquoted separators. That is safe only in the last column."""

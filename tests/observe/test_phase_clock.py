@@ -1,0 +1,32 @@
+from types import SimpleNamespace
+
+import torch
+
+from halfstep.phases import PhaseClock
+
+
+def test_a_gpus_phases_are_timed_by_its_events_once_it_has_finished(monkeypatch):
+    """On a stand-in for a GPU, which does its work only when it is waited for."""
+    gpu = SimpleNamespace(queued_ms=0, done_ms=0)
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.ms = gpu.queued_ms
+
+        def synchronize(self):
+            gpu.done_ms = self.ms
+
+        def elapsed_time(self, end):
+            assert end.ms <= gpu.done_ms
+            return end.ms - self.ms
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    clock = PhaseClock(torch.device("cuda"))
+    for name, ms in {"forward": 250, "backward": 500}.items():
+        clock.enter(name)
+        gpu.queued_ms += ms
+        clock.leave()
+    assert clock.take() == {"forward": 0.25, "backward": 0.5}
