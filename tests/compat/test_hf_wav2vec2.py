@@ -128,7 +128,7 @@ def test_only_one_form_of_the_weights_is_downloaded(tmp_path, monkeypatch, weigh
     if weights != "model.safetensors":
         (remote / "model.safetensors").unlink()
 
-    def download(repository, allow_patterns):
+    def download(repository, allow_patterns, tqdm_class):
         cache.mkdir(exist_ok=True)
         for file in remote.iterdir():
             if any(fnmatch(file.name, pattern) for pattern in allow_patterns):

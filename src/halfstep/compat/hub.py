@@ -2,9 +2,13 @@
 
 import re
 from pathlib import Path
+from typing import Any
+
+from rich.progress import Progress
 
 from halfstep.compat import hf_folder
 from halfstep.errors import UserError
+from halfstep.messages import progress_bar, say
 
 _NAME = r"\w[\w.-]*"
 _ADDRESS = re.compile(rf"(?:https://huggingface\.co/|hf://)({_NAME}/{_NAME})/?")
@@ -16,6 +20,7 @@ _OWNERS = {
 }
 """Of the models that are known by their names alone."""
 _FILE_SUFFIXES = (".nemo", ".ckpt", ".safetensors", ".json", ".yaml", ".pt", ".onnx", ".wav")
+_NOTICEABLE_BYTES = 3e6
 
 
 def repository_named(name: str) -> str | None:
@@ -80,9 +85,33 @@ def download_files(repository: str, name: str, patterns: list[str], kind: str = 
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(repository, allow_patterns=patterns))
+        with progress_bar() as bar:
+            report = _reporting_to(bar, repository)
+            return Path(snapshot_download(repository, allow_patterns=patterns, tqdm_class=report))
     except Exception as error:  # the library lets its HTTP client's own errors through
         raise UserError(f"the {kind} {name} does not exist here, and {_explain(error, repository)}") from None
+
+
+def _reporting_to(bar: Progress, repository: str) -> Any:
+    """Takes the place of the library's bars, which also count through the files in its cache."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    task = bar.add_task("MB", visible=False)
+
+    class Report(tqdm):
+        def __init__(self, *args: Any, **settings: Any) -> None:
+            super().__init__(*args, **settings | {"disable": True})  # type: ignore[no-untyped-call]
+            self.is_of_bytes = settings.get("unit") == "B" and "transfer" not in (settings.get("name") or "")
+
+        def update(self, n: float | None = 1) -> None:
+            if not self.is_of_bytes:
+                return
+            bar.update(task, total=self.total / 1e6, advance=(n or 0) / 1e6)
+            if self.total > _NOTICEABLE_BYTES and not bar.tasks[task].visible:
+                bar.update(task, visible=True)
+                say(f"downloading {repository} from Hugging Face")
+
+    return Report
 
 
 def _explain(error: Exception, repository: str) -> str:
