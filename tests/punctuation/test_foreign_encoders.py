@@ -1,5 +1,8 @@
+import io
 import json
+import re
 import string
+import tarfile
 
 import pytest
 import torch
@@ -106,3 +109,47 @@ def test_nemos_model_gives_nemos_output_and_can_be_fine_tuned(shared, train_text
     assert halfstep.load(folder / "model.nemo").punctuate(inputs) == expected
     run = train_text("optimizer.lr=0", init=folder / "model.nemo", max_steps=1)
     assert halfstep.load(run.folder).punctuate(inputs[0]).lower() == expected[0].lower()
+
+
+def test_characters_of_a_script_without_spaces_get_no_space_token():
+    pieces = WordPieces.learn(["tom"], 259)
+    assert pieces.encode(["你", "é"])[1].tolist() == [0, 3, 6]  # bytes, and a space before the second
+
+
+def test_overrides_of_nemos_users(shared, prose, tmp_path):
+    prepare_punctuation(prose, tmp_path)
+
+    def load(*overrides, item=tmp_path):
+        config = shared / "nemo/configs/nvidia/punctuation_capitalization.yaml"
+        return load_config(config, [f"model.train_ds.ds_item={item}", *overrides]).config
+
+    ids = "model.common_dataset_parameters.punct_label_ids="
+    config = load(ids + "{O: 0, '?': 2, ',': 1}", "+do_testing=true", "+model.punct_head.log_softmax=false")
+    assert config.labels.marks == ",?" and config.data.test.files == [str(tmp_path / "text_dev.txt")]
+    for weighting in ("+model.use_weighted_loss=true", "+model.dataset.class_balancing=weighted_loss"):
+        assert load(weighting).labels.weights == "balanced"
+    for config in (load(item=prose / "train.txt"), load("model.train_ds.labels_file=null")):
+        assert len(config.data.train.files) == 1 and not config.data.train.label_files
+    for override, message in [
+        (ids + "{'0': 0, ',': 1}", "punct_label_ids: '0' is no label .it is a zero"),
+        ("model.tokenizer.tokenizer_name=sentencepiece", "tokenizer_name: .* not support sentencepiece"),
+        ("model.language_model.pretrained_model_name=megatron-bert-345m-uncased", "Megatron's BERT"),
+    ]:
+        with pytest.raises(halfstep.UserError, match=message):
+            load(override)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.vocab_file", "tokens.txt"])
+def test_a_nemo_file_uses_its_own_vocabulary_by_any_name(shared, tmp_path, said, name):
+    folder = shared / "nemo/models/punctuation_old"
+    with tarfile.open(folder / "model.nemo") as old, tarfile.open(tmp_path / "a.nemo", "w") as new:
+        for member in filter(tarfile.TarInfo.isfile, old):
+            content = old.extractfile(member).read()
+            if member.name.endswith(".yaml"):
+                content = re.sub(rb"\w+_vocab\.txt", name.encode(), content)
+            member.name, member.size = re.sub(r"\w+_vocab\.txt", name, member.name), len(content)
+            member.pax_headers = {}
+            new.addfile(member, io.BytesIO(content))
+    case = json.loads((folder / "expected.json").read_text())["cases"][0]
+    assert halfstep.load(tmp_path / "a.nemo").punctuate(case["input"]) == case["output"]
+    assert "lacks" not in said.text

@@ -117,3 +117,10 @@ def test_a_folder_of_format_1_gives_its_recorded_output():
     folder = Path(__file__).parents[1] / "formats/v1/punctuation"
     lines = json.loads((folder / "expected.json").read_text())
     assert halfstep.load(folder, device="cpu").punctuate(list(lines)) == list(lines.values())
+
+
+def test_a_word_of_many_windows_leaves_no_batch_without_a_label(prose, tmp_path):
+    (tmp_path / "a.txt").write_text("See " + "a/" * 500 + "b.\n")
+    feed = task_of(prose, "data.train.batch_tokens=32", train=tmp_path / "a.txt").train
+    counts = [feed.load(feed.plan.step(step)[0]).count for step in range(feed.plan.steps_per_epoch)]
+    assert all(counts) and sum(counts) == 2

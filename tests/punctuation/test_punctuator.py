@@ -2,6 +2,7 @@ import json
 import shutil
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -10,7 +11,9 @@ from hypothesis import strategies as st
 import halfstep
 from halfstep.config.punctuation import WindowConfig
 from halfstep.tasks.punctuation_batches import windows_over
+from halfstep.tasks.punctuation_model import PunctuationModel
 from halfstep.tasks.punctuation_scores import report
+from halfstep.tasks.punctuator import Punctuator
 from halfstep.tasks.words import Word
 
 
@@ -130,3 +133,44 @@ def test_transcribe_punctuates_and_each_command_wants_its_kind(command, learnt, 
     ]:
         status, _, errors = command(*arguments)
         assert status == 2 and message in errors
+
+
+def always_saying(learnt, mark, is_capital):
+    """The learnt model, with heads that give every word these labels."""
+    model = PunctuationModel.read(learnt.model)
+    for head, row in [
+        (model.network.mark_head, model.marks.index(mark)),
+        (model.network.case_head, model.capitals.index(is_capital)),
+    ]:
+        head.out.bias.data[row] = 1e4
+    return model
+
+
+def test_capitals_follow_the_marks_that_are_there(learnt):
+    never, always = (Punctuator(always_saying(learnt, "", is_capital)) for is_capital in (False, True))
+    assert never.punctuate("hello. why? so! then") == "hello. Why? So! Then"
+    unsure = 'tools e.g. saws etc. are well... "why?" he'
+    assert never.punctuate(unsure) == unsure
+    assert always.punctuate('yes, she left, tom said, "she') == 'Yes, she Left, Tom Said, "She'
+    assert always.punctuate("see https://a.org/b a@b.org <unk> nasa's") == (
+        "See https://a.org/b a@b.org <unk> NASA's"
+    )
+
+
+def test_only_a_model_that_learnt_a_script_without_spaces_parts_its_words(learnt, train_text, tmp_path):
+    model, line = always_saying(learnt, ",", False), "こんにちは世界"
+    assert Punctuator(model).punctuate([line, f"hi {line}"]) == [f"{line},", f"hi, {line},"]
+    assert Punctuator(replace(model, knows_unspaced=True)).punctuate("你好") == "你,好,"
+    (tmp_path / "thai.txt").write_text("สวัสดี, ครับ.\n" * 9, encoding="utf-8")
+    assert PunctuationModel.read(train_text(train=tmp_path / "thai.txt", max_steps=1).model).knows_unspaced
+
+
+def test_a_spelling_that_would_alter_a_word_and_input_that_is_no_text(learnt, punctuator, tmp_path):
+    folder = shutil.copytree(learnt.model, tmp_path / "edited")
+    (folder / "spellings.json").write_text('{"always": {"esa": "ESA"}}')
+    assert "ESA" in halfstep.load(folder).punctuate("tom saw esa")
+    (folder / "spellings.json").write_text('{"always": {"esa": "E.S.A."}}')
+    with pytest.raises(halfstep.UserError, match=r"spellings\.json.*'esa' must be 'E\.S\.A\.' in lower case"):
+        halfstep.load(folder)
+    with pytest.raises(halfstep.UserError, match="takes text, not Transcript"):
+        punctuator.punctuate([halfstep.Transcript("a.wav", "hi", [])])

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from halfstep import UserError
 from halfstep.data.casing import learn_spellings
 from halfstep.data.marks import split_line
-from halfstep.data.passages import cut_off_end, read_text
+from halfstep.data.passages import cut_off_end, read_text, unwrapped
 from halfstep.data.punctuation_files import prepare_punctuation
 
 
@@ -123,3 +123,54 @@ def test_a_spelling_depends_on_the_label_only_where_the_text_has_both():
     ]
     assert [spellings.spell("it", True, is_opening) for is_opening in (True, False)] == ["It", "IT"]
     assert spellings.spell("us", True, False) == "US"
+
+
+def test_a_spelling_survives_its_variants():
+    spellings = learn_spellings([(["iPhone", "iPhone", "IPhone", "eBay", "eBay", "ebay"], [""] * 6)])
+    assert [spellings.spell(word, False, False) for word in ("iphone", "ebay")] == ["iPhone", "eBay"]
+
+
+@pytest.mark.parametrize("row", ["{1}\t{0}", "{0}\t{1}\t0.5", '"{0}"\t"{1}"', "{0},{1}", "{0};{1}"])
+def test_a_table_of_another_shape_is_not_taken_for_text(tmp_path, row):
+    rows = [("well", "COMMA"), ("mr.", "O"), ("smith", "PERIOD")]
+    (tmp_path / "a.tsv").write_text("\n".join(row.format(*each) for each in rows))
+    with pytest.raises(UserError, match=r"(?s)needs a word, a tab and one of.*line 1"):
+        read(tmp_path / "a.tsv")
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [
+        ("O gato dorme.\nO sol nasce, enfim.\n", ["O gato dorme.", "O sol nasce, enfim."]),
+        ("well\tCOMMA\r\r\nwe\tO\r\r\nagree\tPERIOD\r\r\n", ["well, we agree."]),
+        ("Really?! Yes. — No.\n", ["Really? Yes. No."]),
+    ],
+)
+def test_text_that_could_be_misread(tmp_path, content, lines):
+    (tmp_path / "a.txt").write_bytes(content.encode())
+    assert list(map(written, read(tmp_path / "a.txt").passages)) == lines
+
+
+@pytest.mark.parametrize("text", ["we saw tom", "WE SAW TOM", "We Saw Tom"])
+def test_the_labels_of_a_pair_decide_the_case(tmp_path, text):
+    (tmp_path / "dev.text").write_text(text)
+    (tmp_path / "dev.labels").write_text("OU OO .U")
+    assert written(read(tmp_path / "dev.labels").passages[0]) == "We saw Tom."
+
+
+def test_text_all_in_capitals_teaches_no_case(tmp_path):
+    (tmp_path / "a.txt").write_text("WELL, WE SAW TOM.\nYES.\n")
+    assert not any(passage.has_case for passage in read(tmp_path / "a.txt").passages)
+
+
+def test_lines_wrapped_at_a_fixed_width_are_joined(tmp_path):
+    (tmp_path / "a.txt").write_text("A Title\n\nWe went to\nParis, where it\nrained.\nIt was\ncold.\n")
+    passages = read(tmp_path / "a.txt").passages
+    assert list(map(written, unwrapped(passages))) == [
+        "A Title",
+        "We went to Paris, where it rained.",
+        "It was cold.",
+    ]
+    (tmp_path / "a.txt").write_text("Rain in Paris\nTom, Mary agree\nWhy?\n")
+    passages = read(tmp_path / "a.txt").passages
+    assert unwrapped(passages) == passages

@@ -14,7 +14,8 @@ from halfstep.config.punctuation import CAPITAL, NO_LABEL, PunctuationConfig, Te
 from halfstep.data.casing import Spellings, learn_spellings, lowered
 from halfstep.data.label_files import Passage
 from halfstep.data.marks import FAMILIES
-from halfstep.data.passages import Text, cut_off_end, read_text
+from halfstep.data.passages import Text, cut_off_end, read_text, unwrapped
+from halfstep.data.unspaced import has_unspaced_script
 from halfstep.data.word_pieces import WordPieces
 from halfstep.errors import UserError
 from halfstep.messages import counted, note, say, warn
@@ -24,6 +25,9 @@ from halfstep.observe.advice import BatchSetting
 from halfstep.tasks.punctuation import METRIC_NAMES, PunctuationTask
 from halfstep.tasks.punctuation_model import PunctuationModel
 from halfstep.tasks.punctuation_scores import scored_marks
+
+_SAMPLING, _UNSPACED_SHARE = 7, 0.01
+"""Every so many words are looked at; a smaller share of a script without spaces is only quoted."""
 
 
 class PunctuationSetup:
@@ -91,6 +95,7 @@ class PunctuationSetup:
             text.keep_to(marks if name == "train" else scored, remedy)
         self._check_names(marks)
         splits = {name: text.passages for name, text in texts.items()}
+        splits["train"] = unwrapped(splits["train"])
         if not splits["val"] and config.data.hold_out:
             splits["train"], splits["val"] = cut_off_end(splits["train"], config.data.hold_out)
             note(f"holding out the last {config.data.hold_out:.1%} of the training text for validation")
@@ -147,7 +152,12 @@ class PunctuationSetup:
         spellings = (trained.spellings if trained else Spellings()) | learn_spellings(cased)
         network = PunctuationNetwork(config.model, len(marks), len(capitals))
         network.freeze(config.freeze.embeddings, config.freeze.layers_of(config.model.encoder.layers))
-        return PunctuationModel(network, pieces, marks, capitals, config.windows, spellings)
+        some = [word for passage in passages for word in passage.words[::_SAMPLING]]
+        is_unspaced = sum(map(has_unspaced_script, some)) > _UNSPACED_SHARE * len(some)
+        knows = is_unspaced or bool(trained and trained.knows_unspaced)
+        return PunctuationModel(
+            network, pieces, marks, capitals, config.windows, spellings, knows_unspaced=knows
+        )
 
     def read_foreign_state(self, task: object) -> NoReturn:
         raise UserError(

@@ -33,9 +33,10 @@ _LOADING_REFUSED = {
     "use_tarred_dataset": "tarred punctuation data (give the text and label files that it was made from)",
     "use_audio": "punctuation models that also listen",
 }
+_FROM_DATA = "the labels follow from the data, and are saved with the model"
 _LABELS_IGNORED = {
     "ignore_extra_tokens ignore_start_end": "each word counts once in the loss, whatever its tokens",
-    "capit_label_ids label_vocab_dir": "the labels follow from the data, and are saved with the model",
+    "capit_label_ids label_vocab_dir": _FROM_DATA,
 }
 
 
@@ -58,13 +59,16 @@ def translate_punctuation(root: Block, model: Block) -> dict[str, Block]:
         head = model.child(f"{theirs}_head")
         head.copy(f"model.{ours}", _HEAD_KEYS)
         head.ignore("use_transformer_init", "the heads always start as a Transformer's layers do")
+        head.ignore("log_softmax", "the loss is the cross-entropy either way")
     _translate_encoder(model)
     common = model.child("common_dataset_parameters dataset")
     _translate_labels(model, common)
     splits = {ours: model.child(theirs) for ours, theirs in _SPLITS.items()}
+    does_test = root.get("do_testing", bool)
     for name, block in splits.items():
-        _translate_split(name, block, splits["train"], common)
-    if not root.get("do_testing", bool, True):
+        places = [block] if name == "test" and not does_test else [block, splits["train"]]
+        _translate_split(name, block, places, common)
+    if does_test is False:
         root.translation.settings |= {"data.test.files": [], "data.test.label_files": []}
     # halfstep's own settings, which NeMo's files may have too
     root.child("freeze").copy("freeze", {name: name for name in FrozenParts.model_fields})
@@ -106,10 +110,19 @@ def _translate_encoder(model: Block) -> None:
     elif name:
         encoder.put("init", _full_name(name), "pretrained_model_name")
     words = tokenizer.get("tokenizer_name", str, name)
+    if is_megatron(name):
+        encoder.refuse("pretrained_model_name", "halfstep cannot run Megatron's BERT. Use bert-base-uncased.")
+    elif words == "sentencepiece" or is_megatron(words):
+        tokenizer.refuse("tokenizer_name", f"halfstep does not support {words} here. Use the encoder's own.")
     if listed := tokenizer.get("vocab_file", str):
         tokenizer.overrule("tokenizer_name", "vocab_file takes its place")
     if listed or (words and (own or words != name)):
         tokenizer.put("vocabulary.path", listed or _full_name(words), "vocab_file tokenizer_name")
+
+
+def is_megatron(name: str | None) -> bool:
+    """NeMo's own names. One with a slash is a folder or a repository."""
+    return bool(name and "megatron" in name and "/" not in name and not Path(name).exists())
 
 
 def _full_name(name: str) -> str:
@@ -119,22 +132,31 @@ def _full_name(name: str) -> str:
 
 
 def _translate_labels(model: Block, common: Block) -> None:
-    model.ignore("class_labels capit_label_ids", _LABELS_IGNORED["capit_label_ids label_vocab_dir"])
+    model.ignore("class_labels capit_label_ids", _FROM_DATA)
     common.ignore_all(_LABELS_IGNORED | _LOADING_IGNORED)
     if common.get("pad_label", str, "O") != "O":
         common.refuse(
             "pad_label", "the label for nothing must be the letter O. Write that in the label files."
         )
     for block in (model, common):
-        if marks := [label for label in block.get("punct_label_ids", dict[str, int], {}) if label != "O"]:
+        ids = block.get("punct_label_ids", dict[str, int], {})
+        marks = [label for label in sorted(ids, key=ids.__getitem__) if label != "O"]
+        if wrong := next((mark for mark in marks if len(mark) != 1 or mark.isalnum()), None):
+            hint = " (it is a zero)" * (wrong == "0")
+            block.refuse("punct_label_ids", f"{wrong!r} is no label{hint}. Use O and single marks.")
+        elif marks:
             block.put("labels.marks", marks, "punct_label_ids")
+        if block.choose("class_balancing", {"weighted_loss": True}):
+            block.put("labels.weights", "balanced", "class_balancing")
+    if model.get("use_weighted_loss", bool):
+        model.put("labels.weights", "balanced", "use_weighted_loss")
 
 
-def _translate_split(name: str, block: Block, train: Block, common: Block) -> None:
+def _translate_split(name: str, block: Block, places: list[Block], common: Block) -> None:
     section, translation = f"data.{name}", block.translation
     block.ignore_all(_LOADING_IGNORED)
     block.refuse_if_on(_LOADING_REFUSED)
-    _translate_files(section, block, [block] if name == "test" else [block, train], common)
+    _translate_files(section, block, places, common)
     block.put(f"{section}.batch_tokens", block.get("tokens_in_batch", PositiveInt), "tokens_in_batch")
     block.put(f"{section}.batch_size", block.get("batch_size", PositiveInt), "batch_size")
     if block.peek("batch_size") and not block.peek("tokens_in_batch"):
@@ -167,6 +189,11 @@ def _translate_files(section: str, block: Block, places: list[Block], common: Bl
     block.take("ds_item")
     folders = given[0].get(given[1], str | list[str], [])
     folders = [Path(folder).expanduser() for folder in ([folders] if isinstance(folders, str) else folders)]
+    if any(folder.is_file() for folder in folders):  # read as --train would be
+        if given[0] is block or section == "data.train":
+            block.put(f"{section}.files", list(map(str, folders)), "ds_item")
+        block.ignore("text_file labels_file", f"{given[0].spelling(given[1])} names a file")
+        return
     usual = "train" if section == "data.train" else "dev"
     texts, labels = (
         [folder / block.get(f"{kind}_file", str, f"{kind}_{usual}.txt") for folder in folders]
@@ -174,4 +201,5 @@ def _translate_files(section: str, block: Block, places: list[Block], common: Bl
     )
     if given[0] is block or section == "data.train" or all(path.exists() for path in texts):
         block.put(f"{section}.files", list(map(str, texts)), "ds_item")
-        block.put(f"{section}.label_files", list(map(str, labels)), "labels_file")
+        if block.peek("labels_file", "") is not None:
+            block.put(f"{section}.label_files", list(map(str, labels)), "labels_file")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from halfstep.compat import hf_bert, hf_folder, hf_word_pieces, hub
 from halfstep.compat.nemo_archive import SavedModel, open_archive
-from halfstep.compat.nemo_punctuation import AUDIO_REFUSAL, HEADS, head_settings
+from halfstep.compat.nemo_punctuation import AUDIO_REFUSAL, HEADS, head_settings, is_megatron
 from halfstep.config.bert import PunctuationModelConfig
 from halfstep.config.document import Problem
 from halfstep.config.interpolation import interpolate
@@ -25,7 +25,9 @@ from halfstep.tasks.folder import fill
 from halfstep.tasks.punctuation_model import PunctuationModel
 
 _WINDOWS = WindowConfig(tokens=64, margin=16, step=8)
-_FILES = ("vocab.txt", ".json", ".csv")
+_VOCABULARIES = ("vocab.txt", "tokenizer.vocab_file")
+"""Early releases call the file by its key."""
+_FILES = (*_VOCABULARIES, ".txt", ".vocab", ".json", ".csv")
 
 
 def read_nemo_punctuation(path: Path) -> PunctuationModel:
@@ -54,7 +56,7 @@ def read_nemo_punctuation(path: Path) -> PunctuationModel:
     return PunctuationModel(network, pieces, marks, list(map(bool, cases)), windows, is_literal=True)
 
 
-def _file(saved: SavedModel, key: str, ending: str) -> str | None:
+def _file(saved: SavedModel, key: str, ending: str | tuple[str, ...]) -> str | None:
     """The text of the archive's file that the key names. Early releases name none, or a stale path."""
     named = re.split(r"[:/\\]", str(saved.config.get(key) or ""))[-1]
     found = [named] if named in saved.files else [name for name in saved.files if name.endswith(ending)]
@@ -76,10 +78,10 @@ def _encoder_settings(saved: SavedModel) -> dict[str, Any]:
 def _word_pieces(saved: SavedModel, settings: Mapping[str, Any]) -> WordPieces:
     """NeMo tokenises each word with no space before it."""
     name = str(saved.config.get("tokenizer.tokenizer_name") or "")
-    if name == "sentencepiece" or "megatron" in name:
+    if name == "sentencepiece" or is_megatron(name):
         text = f"halfstep does not support {name} here. Use a model with a Hugging Face tokenizer."
         raise saved.config.error([Problem("tokenizer.tokenizer_name", text)])
-    tokens = _file(saved, "tokenizer.vocab_file", "vocab.txt")
+    tokens = _file(saved, "tokenizer.vocab_file", _VOCABULARIES)
     if not tokens or "roberta" in settings.get("model_type", ""):  # the archive lacks RoBERTa's merges
         folder = _from_hub(saved, "tokenizer.tokenizer_name", "its whole tokenizer")
         return replace(hf_word_pieces.read_word_pieces(folder), prefix="")

@@ -1,10 +1,15 @@
 """Letter case: the rule that a label stands for, and the spellings that no rule gives."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from halfstep.data.marks import ends_sentence
+
+_VERBATIM = re.compile(r"://|\w@\w|^www\.|^<.*>$")
+"""Addresses, and tags such as <unk>."""
 
 
 def lowered(text: str) -> str:
@@ -45,15 +50,30 @@ class Spellings:
     """Of others, when they get a capital within a sentence: US, IT."""
     opening: dict[str, str] = field(default_factory=dict)
     """The same at a sentence's start."""
+    plain: list[str] = field(default_factory=list)
+    """Words that open sentences, and elsewhere have no capital: he, the."""
+
+    def __post_init__(self) -> None:
+        for word, spelling in [*self.always.items(), *self.within.items(), *self.opening.items()]:
+            if lowered(spelling) != word:
+                raise ValueError(f"{word!r} must be {spelling!r} in lower case, as only case may change")
+
+    @cached_property
+    def plain_words(self) -> frozenset[str]:
+        return frozenset(self.plain)
 
     def spell(self, word: str, is_capital: bool, is_opening: bool) -> str:
         """Of a lower-case word."""
-        if word in self.always or not is_capital:
-            return self.always.get(word, word)
+        stem = word[:-2] if word.endswith(("'s", "’s")) and word not in self.always else word
+        if stem in self.always:
+            return self.always[stem] + word[len(stem) :]
+        if not is_capital or _VERBATIM.search(word):
+            return word
         return (self.opening if is_opening else self.within).get(word) or capitalized(word)
 
     def __or__(self, newer: "Spellings") -> "Spellings":
-        return Spellings(self.always | newer.always, self.within | newer.within, self.opening | newer.opening)
+        tables = (self.always | newer.always, self.within | newer.within, self.opening | newer.opening)
+        return Spellings(*tables, sorted({*self.plain, *newer.plain}))
 
 
 def learn_spellings(lines: Iterable[tuple[Sequence[str], Sequence[str]]]) -> Spellings:
@@ -61,15 +81,20 @@ def learn_spellings(lines: Iterable[tuple[Sequence[str], Sequence[str]]]) -> Spe
     seen: Counter[tuple[str, str]] = Counter()
     for words, marks in lines:
         seen.update(zip(words, [".", *marks], strict=False))
-    irregular = {lowered(word) for word, _ in seen if not is_regular(word)}
     forms: defaultdict[str, tuple[Counter[str], Counter[str]]] = defaultdict(lambda: (Counter(), Counter()))
+    capitals = {lowered(word) for word, _ in seen if word != lowered(word)}
     for (word, before), count in seen.items():
-        if lowered(word) in irregular:
+        if lowered(word) in capitals:
             forms[lowered(word)][ends_sentence(before)][word] += count
     spellings = Spellings()
     for word, (within, opening) in sorted(forms.items()):
-        [(commonest, count)] = (within + opening).most_common(1)
-        if not is_regular(commonest) and count > 0.7 * (within + opening).total():
+        if opening and 2 * within[word] > within.total():
+            spellings.plain.append(word)
+        everywhere = within + opening
+        [(commonest, _)] = everywhere.most_common(1)
+        irregular = sum(count for form, count in everywhere.items() if not is_regular(form))
+        # No label could choose between "iphone" and "iPhone".
+        if not is_regular(commonest) and (irregular > 0.7 * everywhere.total() or not has_capital(commonest)):
             spellings.always[word] = commonest
             continue
         for table, counts in ((spellings.within, within), (spellings.opening, opening or within)):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 
-from halfstep.data.casing import capitalized, has_capital, is_regular, lowered
+from halfstep.data.casing import capitalized, has_capital, is_all_capitals, is_regular, lowered
 from halfstep.data.lines import read_lines
 from halfstep.data.marks import units_of
 from halfstep.errors import UserError
@@ -52,8 +52,13 @@ def pair_of(source: str, split: str) -> tuple[str, str | None]:
             raise UserError(f"the folder {source} holds no text_{_IN_FOLDER[split][0]}.txt. Name a file.")
         note(f"{source} stands for {found[0]}")
         path = found[0]
-    text, labels = (path.with_name(re.sub("^(text|labels)", kind, path.name)) for kind in ("text", "labels"))
+    text, labels = (in_pair(path, kind) for kind in ("text", "labels"))
     return (str(text), str(labels)) if text != labels and labels.exists() else (str(path), None)
+
+
+def in_pair(path: Path, kind: str) -> Path:
+    """The `text` or the `labels` of a file such as text_dev.txt or dev.labels. Any other is its own."""
+    return path.with_name(re.sub(r"(?<![^_.-])(text|labels)(?![a-z])", kind, path.name, count=1))
 
 
 def read_pair(text: str, labels: str) -> list[Passage]:
@@ -71,8 +76,11 @@ def read_pair(text: str, labels: str) -> list[Passage]:
             faults.append(f"line {number}: {wrong!r}, for {words[tags.index(wrong)]!r}, is no label{hint}")
         elif words:
             passages.append(passage := Passage([], [], True, text, number))
+            is_shouted = is_all_capitals(line or "")
             for place, (word, tag) in enumerate(zip(words, tags, strict=True), 1):
-                spelled = spellings.get((number, place), word)
+                # The labels decide the case, also of a text that has kept its capitals.
+                is_overruled = is_shouted or (tag[1] == NONE and has_capital(word))
+                spelled = spellings.get((number, place), lowered(word) if is_overruled else word)
                 if lowered(spelled) != lowered(word):
                     raise UserError(
                         f"{_spellings_beside(text)} has {spelled!r} where line {number} of {text} has "
@@ -122,14 +130,18 @@ def _read_spellings(text: str) -> dict[tuple[int, int], str]:
 
 
 def is_word_table(first_lines: Sequence[str]) -> bool:
+    """Also one with other columns, quotes or separators, which must not pass for punctuated text."""
     rows = [row for line in first_lines if (row := line.split())]
-    return 2 * sum(len(row) == 2 and row[1] in (*_NAMED_MARKS, "0") for row in rows) > len(rows)
+    if 2 * sum(len(row) == 2 and row[1] in (*_NAMED_MARKS, "0") for row in rows) > len(rows):
+        return True
+    named = [found for line in first_lines if (found := set(re.findall(r"\w+", line)) & set(_NAMED_MARKS))]
+    return len(named) > 0.8 * len(rows) and any(found != {NONE} for found in named)
 
 
 def read_word_table(path: str, lines: Iterable[str]) -> list[Passage]:
     """The words run on as one passage, up to an empty line."""
     passages: dict[int, Passage] = {}
-    faults, wordless, gaps = [], 0, 0
+    faults, rows, wordless, gaps = [], 0, 0, 0
     for number, line in enumerate(lines, 1):
         if not (row := line.split()):
             gaps += 1
@@ -138,6 +150,7 @@ def read_word_table(path: str, lines: Iterable[str]) -> list[Passage]:
             fault = f"{row[-1]!r} is no label{hint}" if len(row) == 2 else "this is not a word and its label"
             faults.append(f"line {number}: {fault}")
         elif len(row) == 2:
+            rows += 1
             if gaps not in passages:
                 passages[gaps] = Passage([], [], True, path, number)
             passages[gaps].add(row[0], _NAMED_MARKS[row[1]])
@@ -147,8 +160,11 @@ def read_word_table(path: str, lines: Iterable[str]) -> list[Passage]:
                 passages[gaps].marks[-1] = passages[gaps].marks[-1] or _NAMED_MARKS[row[0]]
     if faults:
         raise UserError(
-            f"{path}: each line needs a word and one of {', '.join(_NAMED_MARKS)}.{listed(faults)}"
+            f"{path}: each line needs a word, a tab and one of {', '.join(_NAMED_MARKS)}.{listed(faults)}"
         )
     if wordless:
         note(f"{path}: no word stands before {counted(wordless, 'label')}; an unmarked word before takes it")
-    return list(passages.values())
+    if (parts := list(passages.values())) and len(parts) == rows:  # an empty line after every row
+        words, marks = ([each for part in parts for each in getattr(part, key)] for key in ("words", "marks"))
+        return [replace(parts[0], words=words, marks=marks)]
+    return parts

@@ -1,6 +1,7 @@
 """The punctuation marks of many scripts, and parting words from them."""
 
 import re
+import sys
 import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -10,6 +11,7 @@ from halfstep.data.text import APOSTROPHES
 from halfstep.data.unspaced import has_unspaced_script, parts_words
 
 FAMILIES = {"comma": ",،，、፣၊", "period": ".。．۔।॥։።။។", "question": "?؟？\u037e፧"}
+USUAL_MARKS = "".join(FAMILIES.values())
 """The marks that a model learns unless it is told others."""
 _RELATIVES = {"comma": ":：;；؛፤፥—–", "period": "!！…", "question": "‽"}
 """A model without one of these writes a mark of the family in its place."""
@@ -17,6 +19,8 @@ _FAMILY_OF = {mark: name for name in FAMILIES for mark in FAMILIES[name] + _RELA
 _ENCLOSING = ("Ps", "Pe", "Pi", "Pf")
 _FRAMING = '"¿¡\u200e\u200f\u061c'
 """With the invisible signs of direction, which often follow a mark in Arabic and Hebrew."""
+_LONGEST_CACHED = 40
+"""Without spaces, a token can be a whole book."""
 
 
 class Piece(NamedTuple):
@@ -37,10 +41,17 @@ def ends_sentence(tail: str) -> bool:
     return any(_FAMILY_OF.get(mark) in ("period", "question") for mark in tail)
 
 
+def surely_ends_sentence(piece: Piece) -> bool:
+    """Not at an ellipsis, within quotes or brackets, or after what may be an abbreviation."""
+    if piece.tail == ".":
+        return len(piece.word) > 3 and "." not in piece.word
+    return bool(piece.tail) and all(mark not in ".… " and ends_sentence(mark) for mark in piece.tail.strip())
+
+
 def mark_in(tail: str, marks: str) -> str:
-    """The last of `marks` in what follows a word, or else the last other mark, or else nothing."""
-    found = [mark for mark in tail if mark in marks] or [mark for mark in tail if mark in _FAMILY_OF]
-    return found[-1] if found else ""
+    """In what follows a word, the last of `marks`, or else of the usual marks, or else of any."""
+    found = (mark for kind in (marks, USUAL_MARKS, _FAMILY_OF) for mark in reversed(tail) if mark in kind)
+    return next(found, "")
 
 
 def stand_in(mark: str, marks: Sequence[str]) -> str:
@@ -56,7 +67,8 @@ def split_line(line: str, marks: str = "", *, at_spaces_only: bool = False) -> l
     pieces: list[Piece] = []
     waiting = ""  # what came before the next word
     for number, token in enumerate(line.split()):
-        for piece in _split_token(token, marks, at_spaces_only):
+        split = _split_token if len(token) > _LONGEST_CACHED else _split_short_token
+        for piece in split(token, marks, at_spaces_only):
             if piece.gap and not number:
                 piece = piece._replace(gap="")
             if piece.word:
@@ -77,10 +89,9 @@ def units_of(word: str) -> list[str]:
     if word.isascii() or not has_unspaced_script(word):
         return [word]
     cuts = [0, *(place for place in range(1, len(word)) if parts_words(word[place - 1], word[place]))]
-    return [word[start:end] for start, end in zip(cuts, [*cuts[1:], None], strict=True)]
+    return [sys.intern(word[start:end]) for start, end in zip(cuts, [*cuts[1:], None], strict=True)]
 
 
-@lru_cache(maxsize=1 << 17)
 def _split_token(token: str, marks: str, at_spaces_only: bool) -> tuple[Piece, ...]:
     pieces: list[Piece] = []
     for part in [token] if at_spaces_only or token.isascii() else _clauses(token, marks):
@@ -96,9 +107,13 @@ def _split_token(token: str, marks: str, at_spaces_only: bool) -> tuple[Piece, .
     return tuple(pieces)
 
 
+_split_short_token = lru_cache(maxsize=1 << 17)(_split_token)
+
+
 def _clauses(token: str, marks: str) -> Iterator[str]:
     """Cuts at marks that no space follows, but not within 3.14, e.g. or 1–2."""
-    for run in reversed(list(re.finditer(r"(?<=.)\W+(?=\w)", token))):
+    start = 0
+    for run in re.finditer(r"(?<=\w)\W+(?=\w)", token):
         found, sides = run[0], token[run.start() - 1] + token[run.end()]
         is_foreign = any(not mark.isascii() and mark_in(mark, marks) for mark in found)
         is_unspaced = has_unspaced_script(sides) and any(_is_outside(mark, marks) for mark in found)
@@ -106,8 +121,9 @@ def _clauses(token: str, marks: str) -> Iterator[str]:
             cut = run.end()
             while cut > run.start() and _opens(token[cut - 1]):
                 cut -= 1
-            token = f"{token[:cut]} {token[cut:]}"
-    return iter(token.split())
+            yield token[start:cut]
+            start = cut
+    yield token[start:]
 
 
 def _opens(character: str) -> bool:

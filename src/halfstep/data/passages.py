@@ -3,20 +3,21 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, groupby, islice, pairwise
 from pathlib import Path
 
 from halfstep.data.casing import is_all_capitals, lowered
-from halfstep.data.label_files import Passage, is_word_table, pair_of, read_pair, read_word_table
+from halfstep.data.label_files import Passage, in_pair, is_word_table, pair_of, read_pair, read_word_table
 from halfstep.data.lines import read_lines
-from halfstep.data.marks import FAMILIES, mark_in, split_line, stand_in
+from halfstep.data.marks import FAMILIES, ends_sentence, mark_in, split_line, stand_in
 from halfstep.errors import UserError
 from halfstep.messages import counted, note
 
-USUAL_MARKS = "".join(FAMILIES.values())
 _KINDS = "Give punctuated text, a pair of text_*.txt and labels_*.txt, or lines such as `well<TAB>COMMA`"
 _RARE = 0.002
 """A smaller share, of the words or of a family's marks, has strayed in."""
+_WRAPPED = 0.2
+"""The share of lines that go on in lower case, above which a file was broken at a fixed width."""
 
 
 @dataclass
@@ -66,7 +67,7 @@ def read_text(
     for path, labels in dict.fromkeys(pairs):
         passages = _read_file(path, labels, marks, text)
         if not any(any(passage.marks) for passage in passages):
-            beside = Path(path).with_name(Path(path).name.replace("text", "labels", 1))
+            beside = in_pair(Path(path), "labels")
             remedy = f"Put its labels in {beside}" if beside != Path(path) else _KINDS
             lack = "no punctuation marks" if passages else "no words"
             raise UserError(
@@ -81,9 +82,11 @@ def read_text(
 
 
 def _shows_case(passages: list[Passage]) -> bool:
-    """Lower-case text says nothing of which words take a capital, even if a few have strayed in."""
+    """Text in one case says nothing of which words take a capital, even if a few others have strayed in."""
     words = Counter(chain.from_iterable(passage.words for passage in passages if passage.has_case))
-    return sum(count for word, count in words.items() if word != lowered(word)) > _RARE * words.total()
+    capitals = sum(count for word, count in words.items() if word != lowered(word))
+    shouted = sum(count for word, count in words.items() if word.isupper())
+    return capitals > _RARE * words.total() and shouted < 0.8 * words.total()
 
 
 def _read_file(path: str, labels: str | None, marks: str, text: Text) -> list[Passage]:
@@ -116,6 +119,33 @@ def _read_plain(path: str, lines: Iterable[str], marks: str, dropped: Counter[st
     if wordless:
         note(f"{path}: {counted(wordless, 'line')} without any word will be passed over")
     return passages
+
+
+def unwrapped(passages: list[Passage]) -> list[Passage]:
+    """Where a file's lines are broken at a fixed width, each goes on to the end of a sentence."""
+    result: list[Passage] = []
+    for file, group in groupby(passages, lambda passage: passage.file):
+        lines = list(group)
+        breaks = [
+            after.line == before.line + 1 and not ends_sentence(before.marks[-1])
+            for before, after in pairwise(lines)
+        ]
+        sure = sum(
+            is_break and line.has_case and line.words[0].islower()
+            for is_break, line in zip(breaks, lines[1:], strict=True)
+        )
+        if sure <= _WRAPPED * len(lines):
+            result += lines
+            continue
+        note(f"{file}: {counted(sum(breaks), 'line')} broken within a sentence will be joined to the next")
+        for line, goes_on in zip(lines, [False, *breaks], strict=True):
+            if goes_on:
+                result[-1].words += line.words
+                result[-1].marks += line.marks
+                result[-1].has_case &= line.has_case
+            else:
+                result.append(line.part(slice(None)))
+    return result
 
 
 def cut_off_end(passages: list[Passage], share: float) -> tuple[list[Passage], list[Passage]]:

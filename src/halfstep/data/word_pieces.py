@@ -10,12 +10,15 @@ import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from halfstep.data.plan import Integers
+from halfstep.data.unspaced import has_unspaced_script
 from halfstep.errors import UserError
 
 FILE = "tokenizer.json"
 FEWEST_LEARNT = 259
 """The bytes, and the three tokens below."""
 _FRAME = ("[CLS]", "[SEP]", "[UNK]")
+_SPACES = "▁Ġ"
+"""As SentencePiece and byte pairs write one."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,25 @@ class WordPieces:
     def size(self) -> int:
         return int(max(self.tokenizer.get_vocab().values())) + 1
 
-    def encode(self, words: Sequence[str]) -> tuple[Integers, Integers]:
-        """All the words' tokens, and the bounds of each word among them. Each has at least one."""
+    def encode(self, words: Sequence[str], most: int | None = None) -> tuple[Integers, Integers]:
+        """All the words' tokens, and the bounds of each word among them.
+
+        Each word has at least one. Of more than `most`, those in its middle are left out.
+        """
         numbers = {word: number for number, word in enumerate(dict.fromkeys(words))}
         encoded = self.tokenizer.encode_batch(
             [self.prefix + unicodedata.normalize("NFC", word) for word in numbers], add_special_tokens=False
         )
         distinct = [each.ids or [self.unknown] for each in encoded]
+        if self.prefix:  # a script without spaces would get the token of a space before most characters
+            spaces = {self.tokenizer.token_to_id(token) for token in _SPACES}
+            for word, tokens in zip(numbers, distinct, strict=True):
+                if len(tokens) > 1 and tokens[0] in spaces and has_unspaced_script(word):
+                    del tokens[0]
+        if most:
+            for tokens in distinct:
+                if len(tokens) > most:
+                    del tokens[most // 2 : -(most // 2)]
         table = np.array([token for tokens in distinct for token in tokens], np.int64)
         sizes = np.array([len(tokens) for tokens in distinct], np.int64)
         chosen = np.fromiter(map(numbers.__getitem__, words), np.int64, len(words))

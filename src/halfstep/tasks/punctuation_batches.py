@@ -56,7 +56,8 @@ class Stream:
     def __init__(self, passages: Sequence[Passage], model: PunctuationModel, marks: Sequence[str]) -> None:
         """`marks` begins with the model's. It can have more, which the model then always misses."""
         words = list(chain.from_iterable(passage.words for passage in passages))
-        tokens, bounds = model.pieces.encode(list(map(cache(lowered), words)))
+        longest = max(model.windows.room // 2, 16)  # a window inside one word would have no label
+        tokens, bounds = model.pieces.encode(list(map(cache(lowered), words)), longest)
         sizes = [len(passage.words) for passage in passages]
         self.tokens, self.starts = tokens.astype(np.int32), bounds[np.cumsum([0, *sizes])]
         self.labels = np.full((2, len(tokens)), UNLABELLED, np.int16)

@@ -7,6 +7,7 @@ from pathlib import Path
 from halfstep.config.bert import PunctuationModelConfig
 from halfstep.config.punctuation import WindowConfig
 from halfstep.data.casing import Spellings
+from halfstep.data.unspaced import has_unspaced_script
 from halfstep.data.word_pieces import WordPieces
 from halfstep.errors import UserError
 from halfstep.models.bert import PunctuationNetwork
@@ -28,6 +29,8 @@ class PunctuationModel:
     spellings: Spellings = field(default_factory=Spellings)
     is_literal: bool = False
     """Words end only at spaces, and each label is applied as it is, as in the toolkit that trained it."""
+    knows_unspaced: bool = False
+    """It learnt a script without spaces, and so may put marks where the text has no space."""
 
     def save(self, folder: Path) -> None:
         description = {
@@ -37,6 +40,7 @@ class PunctuationModel:
             "marks": self.marks,
             "capitals": self.capitals,
             "windows": self.windows.model_dump(),
+            "knows_unspaced": self.knows_unspaced,
         }
         spellings = json.dumps(asdict(self.spellings), indent=1, ensure_ascii=False)
         (folder / _SPELLINGS).write_text(spellings + "\n", encoding="utf-8")
@@ -51,11 +55,12 @@ class PunctuationModel:
             pieces = WordPieces.load(folder, description["tokenizer"])
             windows = WindowConfig.model_validate(description["windows"])
             spellings = Spellings(**json.loads((folder / _SPELLINGS).read_bytes()))
-        except (KeyError, TypeError, ValueError, OSError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError, OSError) as error:
             raise UserError(
                 f"{folder}: {CONFIG} or {_SPELLINGS} is missing, changed, or from a later halfstep: {error}"
             ) from None
         network, weights = PunctuationNetwork(config, len(marks), len(capitals)), read_weights(folder)
         network.to(weights.get("mark_head.out.weight", network.mark_head.out.weight).dtype)
         fill(network, weights, folder)
-        return cls(network, pieces, marks, capitals, windows, spellings)
+        knows_unspaced = description.get("knows_unspaced", has_unspaced_script("".join(marks)))
+        return cls(network, pieces, marks, capitals, windows, spellings, knows_unspaced=knows_unspaced)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from halfstep.config.punctuation import CAPITAL
 from halfstep.data.casing import has_capital, is_all_capitals, lowered
-from halfstep.data.marks import Piece, ends_sentence, mark_in, split_line
+from halfstep.data.marks import Piece, ends_sentence, mark_in, name_of, split_line, surely_ends_sentence
 from halfstep.data.passages import read_text
 from halfstep.data.plan import Integers
 from halfstep.data.sources import Sources, as_list
@@ -58,6 +58,8 @@ class Punctuator:
         _check(batch_size)
         remaining = iter(lines)
         while some := list(islice(remaining, batch_size or _LINES_AT_ONCE)):
+            if wrong := [type(line).__name__ for line in some if not isinstance(line, str)]:
+                raise UserError(f"punctuate takes text, not {wrong[0]}. Of a transcript, give its `text`.")
             for line, pieces in zip(some, self._rewritten(some, batch_size), strict=True):
                 yield "".join("".join(piece) + mark for piece, mark in pieces) or " ".join(line.split())
 
@@ -111,9 +113,9 @@ class Punctuator:
         results = []
         for pieces, labels in zip(split, self._labels(inputs, batch_size), strict=True):
             marks = [mark * is_open for (mark, _), is_open in zip(labels, self._open(pieces), strict=True)]
-            labels = [(mark, is_capital) for mark, (_, is_capital) in zip(marks, labels, strict=True)]
             ends = [piece.tail + mark for piece, mark in zip(pieces, marks, strict=True)]
-            words = self._spelled([piece.word for piece in pieces], labels, ends)
+            labels = [(mark, is_capital) for mark, (_, is_capital) in zip(marks, labels, strict=True)]
+            words = self._spelled([piece.word for piece in pieces], self._heeding(pieces, labels), ends)
             results.append([(a._replace(word=b), c) for a, b, c in zip(pieces, words, marks, strict=True)])
         return results
 
@@ -121,10 +123,23 @@ class Punctuator:
         """Whether a mark may follow each: not a second one, and none within words that spaces set apart."""
         is_open = [not (mark_in(each.tail, self.marks) or {" ", "-"} & set(each.tail)) for each in pieces]
         starts = [place for place, piece in enumerate(pieces) if " " in piece.gap + piece.lead]
-        for start, end in pairwise([0, *starts, len(pieces)] if starts else []):
-            if 1 < end - start <= _LONGEST_UNSPACED_WORD:
+        for start, end in pairwise([0, *starts, len(pieces)]):
+            is_word = not self._model.knows_unspaced or (starts and end - start <= _LONGEST_UNSPACED_WORD)
+            if is_word and end - start > 1:
                 is_open[start : end - 1] = [False] * (end - 1 - start)
         return is_open
+
+    def _heeding(self, pieces: list[Piece], labels: Labels) -> Labels:
+        """The network does not see the marks that are there, so its capitals can contradict them."""
+        heeded = labels[:1]
+        for (before, piece), (mark, is_capital) in zip(pairwise(pieces), labels[1:], strict=True):
+            if before.tail and not self._model.is_literal:
+                if surely_ends_sentence(before):
+                    is_capital = True
+                elif name_of(before.tail) == "comma" or before.tail == ";":
+                    is_capital &= bool(piece.lead) or piece.word not in self._model.spellings.plain_words
+            heeded.append((mark, is_capital))
+        return heeded
 
     def _spelled(self, words: list[str], labels: Labels, ends: list[str]) -> list[str]:
         """`ends` is what follows each word. Capitals that are there already stay."""
