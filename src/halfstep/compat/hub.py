@@ -100,11 +100,11 @@ def _reporting_to(bar: Progress, repository: str) -> Any:
 
     class Report(tqdm):
         def __init__(self, *args: Any, **settings: Any) -> None:
-            super().__init__(*args, **settings | {"disable": True})  # type: ignore[no-untyped-call]
+            super().__init__(*args, **settings | {"disable": True})
             self.is_of_bytes = settings.get("unit") == "B" and "transfer" not in (settings.get("name") or "")
 
         def update(self, n: float | None = 1) -> None:
-            if not self.is_of_bytes:
+            if not (self.is_of_bytes and self.total):
                 return
             bar.update(task, total=self.total / 1e6, advance=(n or 0) / 1e6)
             if self.total > _NOTICEABLE_BYTES and not bar.tasks[task].visible:
