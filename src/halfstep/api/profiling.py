@@ -98,6 +98,10 @@ def _profile_steps(
     loss = _loss_without_noise(steps)  # this step allocates, and the loader gets ahead meanwhile
     steps.make(0.0)
     timed = _timed_steps(steps, count)
+    # The profiler's own buffers make the heap grow, and the first touch of new pages would pass for work.
+    if not nsight:
+        with Profiler(trainer.model, world.device).recording():
+            steps.make(0.0)
     profiler = Profiler(trainer.model, world.device)
     with nvtx_ranges(trainer.model) if nsight else profiler.recording():
         recorded = steps.make(0.0)

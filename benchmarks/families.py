@@ -1,0 +1,88 @@
+"""For each model family, a training step's share of the matrix-multiply peak, and what its time is spent on.
+
+Each family is profiled by `halfstep.profile` in a process of its own. The peak is measured in that process
+just before and just after, and the higher figure counts.
+"""
+
+import argparse
+import csv
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import torch
+
+import halfstep
+from halfstep.kernels import machine, native
+from halfstep.messages import muted
+from halfstep.observe.peak import measure
+
+SMALL_CONFORMER = ["model.encoder.d_model=176", "model.encoder.n_heads=4"]
+PIECES = ["model.tokenizer.dir=null"]
+# A NeMo file or a recipe, its overrides, its batch size and its data.
+FAMILIES = {
+    "Jasper 10x5": ("jasper_10x5dr.yaml", [], 4, "speech"),
+    "QuartzNet 15x5": ("quartznet_15x5.yaml", [], 32, "speech"),
+    "Citrinet-384": ("citrinet_384.yaml", PIECES, 32, "speech"),
+    "Conformer, 13M": ("conformer_ctc_char.yaml", SMALL_CONFORMER, 32, "speech"),
+    "FastConformer": ("fast-conformer_ctc_bpe.yaml", PIECES, 16, "speech"),
+    "wav2vec 2.0 base": ("an4-finetune", [], 4, "speech"),
+    "Punctuation, MiniLM": ("punctuation", [], None, "text"),
+    "GPT-2, 124M": ("gpt2.yaml", [], 2, "text"),
+}
+GPT2_CONFIG = "{task: language, init: openai-community/gpt2, data: {length: 512}, trainer: {max_steps: 9}}"
+# By a word in the operation's name. The first that matches counts.
+KINDS = {
+    "Attention": ("attention", "move_heads"),
+    "Products": ("linear", "mm", "matmul", "stem", "product"),
+    "Other convolutions": ("depthwise", "conv", "patches"),
+    "Norms, activations": ("norm", "activate", "moments", "gate", "glu", "gelu", "relu", "softmax", "log_sum"),
+}
+COLUMNS = [*KINDS, "Optimizer", "Other"]
+
+
+def kind_of(operation: dict[str, str]) -> str:
+    if operation["phase"] == "optimizer":
+        return "Optimizer"
+    return next((kind for kind, words in KINDS.items() if any(w in operation["name"] for w in words)), "Other")
+
+
+def row(family: str, args: argparse.Namespace) -> list[str]:
+    torch.set_num_threads(args.threads)
+    config, overrides, batch_size, data = FAMILIES[family]
+    peaks = [measure(torch.device("cpu"), torch.float32)]
+    with tempfile.TemporaryDirectory() as out, muted():
+        (Path(out) / "gpt2.yaml").write_text(GPT2_CONFIG)
+        paths = (Path(folder) / config for folder in (args.nemo_configs, out))
+        flags = {"train": getattr(args, data), "batch_size": batch_size, "threads": args.threads, "out": out}
+        config = next((path for path in paths if path.exists()), config)
+        (run,) = halfstep.profile(config, overrides, device="cpu", precision="fp32", **flags)
+        shares = Counter[str]()
+        for operation in csv.DictReader((run.folder / "ops.csv").read_text().splitlines()):
+            shares[kind_of(operation)] += float(operation["share"])
+    peak = max(*peaks, measure(torch.device("cpu"), torch.float32))
+    shares["Other"] += 1 - shares.total()  # Python, between the operations
+    speed = f"{run.tflops * 1e12 / peak:.0%} of {peak / 1e9:.0f}"
+    return [family, f"{run.step_seconds:.2f} s", speed, *(f"{shares[kind]:.0%}" for kind in COLUMNS)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("nemo_configs", help="a folder with NVIDIA's YAML files")
+    parser.add_argument("speech", help="a manifest")
+    parser.add_argument("text", help="ordinary English text")
+    parser.add_argument("--only", default="", help="part of a family's name")
+    parser.add_argument("--threads", type=int, default=2)
+    args = parser.parse_args()
+    print(f"{machine.cpu_name()}, {args.threads} threads, {native.in_use()} kernels, fp32\n")
+    print(f"| Family | A step | Share of the peak, in GFLOP/s | {' | '.join(COLUMNS)} |")
+    print("|---" * (3 + len(COLUMNS)) + "|")
+    for family in (family for family in FAMILIES if args.only in family):
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            print(f"| {' | '.join(process.submit(row, family, args).result())} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
