@@ -38,7 +38,17 @@ KINDS = {
     "Attention": ("attention", "move_heads"),
     "Products": ("linear", "mm", "matmul", "stem", "product"),
     "Other convolutions": ("depthwise", "conv", "patches"),
-    "Norms, activations": ("norm", "activate", "moments", "gate", "glu", "gelu", "relu", "softmax", "log_sum"),
+    "Norms, activations": (
+        "norm",
+        "activate",
+        "moments",
+        "gate",
+        "glu",
+        "gelu",
+        "relu",
+        "softmax",
+        "log_sum",
+    ),
 }
 COLUMNS = [*KINDS, "Optimizer", "Other"]
 
@@ -46,7 +56,9 @@ COLUMNS = [*KINDS, "Optimizer", "Other"]
 def kind_of(operation: dict[str, str]) -> str:
     if operation["phase"] == "optimizer":
         return "Optimizer"
-    return next((kind for kind, words in KINDS.items() if any(w in operation["name"] for w in words)), "Other")
+    return next(
+        (kind for kind, words in KINDS.items() if any(w in operation["name"] for w in words)), "Other"
+    )
 
 
 def row(family: str, args: argparse.Namespace) -> list[str]:

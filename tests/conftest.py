@@ -11,7 +11,9 @@ from hypothesis import HealthCheck, settings
 
 import halfstep
 from halfstep.cli.main import main
+from halfstep.startup import collect_less_often
 
+collect_less_often()
 settings.register_profile(
     "halfstep", max_examples=30, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
 )

@@ -7,6 +7,7 @@ import typer
 from halfstep.cli import data, inference, language, report, training
 from halfstep.cli.version import version_option
 from halfstep.errors import TrainingError, UserError
+from halfstep.startup import collect_less_often
 
 app = typer.Typer(
     help="Train and run speech and language models, fast, from NeMo's configs, manifests and .nemo files.",
@@ -37,6 +38,7 @@ app.add_typer(data.prepare, name="prepare")
 
 
 def main() -> None:
+    collect_less_often()
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
     try:

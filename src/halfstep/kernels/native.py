@@ -115,7 +115,7 @@ def no_products(*_: object) -> int:
 
 def _is_watched() -> bool:
     """PyTorch's dispatcher takes longer than a small kernel, and serves only those who watch."""
-    return torch.autograd._profiler_enabled() or torch._C._len_torch_dispatch_stack() > 0
+    return torch._C._autograd._profiler_enabled() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def operator(

@@ -221,9 +221,11 @@ class _BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        grad, *small = (None if each is None else each.contiguous() for each in grads[:4])
-        weight_grad = _batch_norm_backward(grad, *ctx.saved_tensors, *small, *ctx.settings)  # type: ignore
-        return grad, weight_grad, small[1], None, None
+        (x, factors), (grad, scale_grad, shift_grad, means_grad) = ctx.saved_tensors, grads[:4]
+        small = scale_grad.contiguous(), shift_grad.contiguous()
+        means_grad = None if means_grad is None else means_grad.contiguous()
+        weight_grad = _batch_norm_backward(grad, x, factors, *small, means_grad, *ctx.settings)
+        return grad, weight_grad, shift_grad, None, None
 
 
 @native.operator(flops=native.no_products)

@@ -91,6 +91,6 @@ class _Stem(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *tensors, spans = ctx.saved_tensors
-        small_grads, second_grad = _stem_backward(*tensors, grad.contiguous(), spans, ctx.before)
+        x, first, second, out, spans = ctx.saved_tensors
+        small_grads, second_grad = _stem_backward(x, first, second, out, grad.contiguous(), spans, ctx.before)
         return None, small_grads[:-1], second_grad, small_grads[-1], None, None, None

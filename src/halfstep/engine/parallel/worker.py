@@ -7,8 +7,11 @@ import signal
 import sys
 import threading
 
+from halfstep.startup import collect_less_often
+
 
 def main() -> None:
+    collect_less_often()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # a terminal sends it to the parent too
     outcomes = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
