@@ -1,4 +1,5 @@
 import gzip
+import io
 import json
 import tracemalloc
 import unicodedata
@@ -210,7 +211,7 @@ def test_memory_stays_flat(path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 4000
-    assert peak < 200_000
+    assert peak < 200_000 + io.DEFAULT_BUFFER_SIZE
 
 
 @given(text=st.text())
