@@ -23,6 +23,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[1]
+NOT_FOR_THE_SOURCE = ("dev", "notebooks")
 WORST_WER = 0.1
 NO_KERNELS = "kernels were not built"
 SHORT_DEMO = """
@@ -134,7 +135,10 @@ def check_demo(home: Path, has_kernels: bool, is_whole: bool) -> str:
 def main(work: Path, always_whole: bool) -> None:
     run("git", "clone", "--quiet", ROOT, checkout := work / "checkout", cwd=work)
     project = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]
-    extras = [Requirement(text).name for each in project["optional-dependencies"].values() for text in each]
+    groups = [
+        each for name, each in project["optional-dependencies"].items() if name not in NOT_FOR_THE_SOURCE
+    ]
+    extras = [Requirement(text).name for each in groups for text in each]
     files = (path for path in (checkout / "src").rglob("*") if path.is_file())
     sources = {path.relative_to(checkout / "src").as_posix(): path.read_bytes() for path in files}
     link_dependencies(project["dependencies"], dependencies := work / "dependencies")

@@ -23,7 +23,9 @@ def names(requirements):
 
 def test_the_source_imports_only_what_a_user_installs():
     """Imports inside functions count too, and a package that merely comes with another does not do."""
-    extras = [each for name, each in PROJECT["optional-dependencies"].items() if name != "dev"]
+    extras = [
+        each for name, each in PROJECT["optional-dependencies"].items() if name not in ("dev", "notebooks")
+    ]
     declared, providers = names(sum(extras, PROJECT["dependencies"])), packages_distributions()
     imported = {
         name.partition(".")[0]
