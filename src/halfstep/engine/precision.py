@@ -45,10 +45,15 @@ def fast_fp32(device: torch.device) -> Iterator[None]:
         yield
         return
     matmul = torch.backends.cuda.matmul
-    previous, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    if (previous := matmul.fp32_precision) == "tf32":
+        yield
+        return
+    # The older setting changes both. With the newer alone, parts of `torch.compile` refuse to read either.
+    matmul.allow_tf32 = True
     try:
         yield
     finally:
+        matmul.allow_tf32 = False
         matmul.fp32_precision = previous
 
 

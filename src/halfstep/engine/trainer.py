@@ -43,7 +43,10 @@ class StepResult:
     @classmethod
     def read(cls, losses: Tensor, grad_norm: Tensor, statistics: Tensor) -> "StepResult":
         """The step's one read from the device."""
-        values = [grad_norm[None], statistics.sum()[None].to(grad_norm), losses.to(grad_norm)]
+        total = (
+            statistics.sum() if statistics.numel() else torch.zeros_like(grad_norm)
+        )  # none may be on the host
+        values = [grad_norm[None], total[None].to(grad_norm), losses.to(grad_norm)]
         norm, statistics_sum, loss, *terms = torch.cat(values).tolist()
         return cls(loss, norm, math.isfinite(loss + statistics_sum), terms)
 

@@ -1,6 +1,8 @@
 """Multi-head attention within each utterance of a packed batch. Scores are never held in fp16."""
 
+import threading
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,9 +15,13 @@ from halfstep.config.conformer import AttentionContext
 from halfstep.kernels import native
 from halfstep.kernels.dropout import draw_seed, dropout
 from halfstep.kernels.layout import Layout, PackedLayout
+from halfstep.kernels.spacing import Spacing
 
 _MOST_GROUPS = 4
+_LEAST_SAVING = 0.04
+"""The share of all frames that one more group must save in padding, to be worth its calls."""
 _EVERYTHING = 2**40
+_choosing_backend = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,9 @@ def attention(
 ) -> Tensor:
     """[frames, 3 × width] -> [frames, width], with dropout at this rate on the weights."""
     if not isinstance(layout, PackedLayout):
-        return _padded(qkv[None], None, heads, context, relative, rate)[0]
+        exact = qkv.to(_exact_type(qkv, heads, relative))
+        mask = _mask(qkv.shape[0], None, context, exact)
+        return _padded(exact[None], mask, heads, relative, rate)[0].to(qkv.dtype)
     if native.handles(qkv):
         left, right = (_EVERYTHING if limit is None else limit for limit in (context.left, context.right))
         sizes = [len(layout), heads, qkv.shape[1] // 3 // heads, layout.longest(qkv), min(len(layout), 4)]
@@ -46,61 +54,94 @@ def attention(
         return _Attention.apply(
             settings, qkv, *((relative.positions, relative.biases) if relative else (None, None))
         )
-    groups, places = layout.derive("length groups", lambda: _length_groups(layout))
+    spacing, groups = layout.derive("length groups", lambda: _length_groups(layout))
+    exact = spacing.apart(qkv).to(_exact_type(qkv, heads, relative))
+    masks = layout.derive(
+        ("masks", context.left, context.right, context.chunk, exact.dtype),
+        lambda: [_mask(time, lengths, context, exact) for time, lengths in groups],
+    )
+    parts = exact.split([time * len(lengths) for time, lengths in groups]) if len(groups) > 1 else [exact]
     outs = [
-        _padded(qkv[rows], lengths, heads, context, relative, rate).flatten(0, 1) for rows, lengths in groups
+        _padded(part.unflatten(0, (-1, time)), mask, heads, relative, rate).flatten(0, 1)
+        for part, (time, _), mask in zip(parts, groups, masks, strict=True)
     ]
-    return torch.cat(outs).index_select(0, places)
+    return spacing.together((torch.cat(outs) if len(outs) > 1 else outs[0]).to(qkv.dtype))
 
 
-def _length_groups(layout: PackedLayout) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
-    """Each group's [utterances, time] rows and its lengths, and where each frame ends up among them all."""
-    order, groups = np.argsort(layout.lengths, kind="stable"), []
-    places, total = np.empty(len(layout), np.int64), 0
-    for members in np.array_split(order, min(len(layout), _MOST_GROUPS)):
-        lengths = layout.lengths[members]
-        time = -(-int(lengths.max()) // 8) * 8  # which fused kernels want, and plans are reused for
-        rows = layout.starts[members, None] + np.minimum(np.arange(time), lengths[:, None] - 1)
-        groups.append((layout.on_device(rows), layout.on_device(lengths)))
-        places[members] = total + time * np.arange(len(members))
-        total += rows.size
-    return groups, layout.rows(places)
+def varying_attention(q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    """PyTorch's fused attention, for lengths that change from call to call.
+
+    Recent GPUs would take cuDNN's, which is compiled for each new shape and has given wrong results in
+    decoding (pytorch/pytorch#193893). The setting is the whole process's, so it is put back.
+    """
+    if not q.is_cuda or torch.compiler.is_compiling():
+        return F.scaled_dot_product_attention(q, k, v, *arguments, **options)
+    with _choosing_backend:
+        was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        try:
+            return F.scaled_dot_product_attention(q, k, v, *arguments, **options)
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(was_enabled)
 
 
-def _padded(
-    qkv: Tensor,
-    lengths: Tensor | None,
-    heads: int,
-    context: AttentionContext,
-    relative: Relative | None,
-    rate: float,
-) -> Tensor:
+def _exact_type(qkv: Tensor, heads: int, relative: Relative | None) -> torch.dtype:
+    """A GPU's fused kernel needs heads in multiples of 16 bytes, and takes the positions' scores as input."""
+    is_aligned = qkv.shape[1] // 3 // heads % 8 == 0
+    if qkv.is_cpu or not is_aligned or (relative and qkv.dtype == torch.float16):
+        return torch.promote_types(qkv.dtype, torch.float32)
+    return qkv.dtype
+
+
+def _length_groups(layout: PackedLayout) -> tuple[Spacing, list[tuple[int, Tensor]]]:
+    """Where the frames lie among those of all groups, and each group's padded time and its lengths."""
+    order = np.argsort(layout.lengths, kind="stable")
+    times, ends = -(-layout.lengths[order] // 8) * 8, [0, len(order)]  # fused kernels want multiples of 8
+    while len(ends) <= _MOST_GROUPS:
+        # Of a cut after each utterance.
+        savings = np.concatenate(
+            [np.arange(1, b - a + 1) * (times[b - 1] - times[a:b]) for a, b in pairwise(ends)]
+        )
+        if savings.max() < _LEAST_SAVING * layout.frames:
+            break
+        ends = sorted([*ends, int(savings.argmax()) + 1])
+    padded, starts = np.repeat(times[np.array(ends[1:]) - 1], np.diff(ends)), np.empty_like(order)
+    starts[order] = np.cumsum(padded) - padded
+    lengths = layout.on_device(layout.lengths[order])
+    groups = [(int(padded[a]), lengths[a:b]) for a, b in pairwise(ends)]
+    return Spacing(layout.host_rows(starts), int(padded.sum()), layout.device), groups
+
+
+def _padded(qkv: Tensor, mask: Tensor, heads: int, relative: Relative | None, rate: float) -> Tensor:
     """[utterances, time, 3 × width] -> [utterances, time, width]."""
-    exact = qkv.to(torch.promote_types(qkv.dtype, torch.float32)) if relative or qkv.is_cpu else qkv
-    q, k, v = exact.unflatten(2, (3, heads, -1)).permute(
-        2, 0, 3, 1, 4
-    )  # each [utterances, heads, time, size]
-    time, scale = q.shape[2], q.shape[3] ** -0.5
-    bias = q.new_zeros(1, 1, 1, time)
+    q, k, v = qkv.unflatten(2, (3, heads, -1)).unbind(2)  # each [utterances, time, heads, size]
+    scale = q.shape[3] ** -0.5
     if relative:
-        spare = time - (relative.positions.shape[0] + 1) // 2  # cuts the table if negative
-        positions = F.pad(relative.positions, (0, 0, spare, spare + 1)).to(q.dtype).unflatten(1, (heads, -1))
-        by_distance = ((q + relative.biases[1, :, None]) * scale) @ positions.permute(1, 2, 0)
-        # Rows one shorter than they are stored move each query's distances under its keys.
-        shifted = by_distance.flatten(2).narrow(2, time - 1, time * (2 * time - 1))
-        bias = shifted.unflatten(2, (time, 2 * time - 1)).narrow(3, 0, time)
-        q = q + relative.biases[0, :, None]
-    bias = bias.masked_fill(~_visible(time, lengths, context, q.device), -torch.inf)
+        for_keys, for_positions = relative.biases.to(q.dtype)
+        mask = _position_scores(q + for_positions, (relative.positions * scale).to(q.dtype)) + mask
+        q = q + for_keys
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
     if rate and q.is_cpu:  # PyTorch's CPU attention falls back to its slow dropout
-        out = dropout(((q * scale) @ k.mT + bias).softmax(3), rate) @ v
+        out = dropout(((q * scale) @ k.mT + mask).softmax(3), rate) @ v
     else:
-        out = F.scaled_dot_product_attention(q, k, v, bias, rate)
-    return out.transpose(1, 2).flatten(2).to(qkv.dtype)
+        out = varying_attention(q, k, v, mask, rate)
+    return out.transpose(1, 2).flatten(2)
 
 
-def _visible(time: int, lengths: Tensor | None, context: AttentionContext, device: torch.device) -> Tensor:
-    """Which keys each query sees, to broadcast against [utterances, heads, time, time]."""
-    keys = torch.arange(time, device=device)
+def _position_scores(q: Tensor, positions: Tensor) -> Tensor:
+    """[utterances, time, heads, size] -> [utterances, heads, time, time]."""
+    utterances, time, heads, _ = q.shape
+    spare = time - (positions.shape[0] + 1) // 2  # cuts the table if negative
+    table = F.pad(positions, (0, 0, spare, spare + 1)).unflatten(1, (heads, -1)).permute(1, 2, 0)
+    by_distance = q.flatten(0, 1).transpose(0, 1) @ table  # [heads, utterances × time, 2 × time]
+    # Rows one shorter than they are stored move each query's distances under its keys.
+    strides = (2 * time * time, 2 * time * time * utterances, 2 * time - 1, 1)
+    return by_distance.as_strided((utterances, heads, time, time), strides, time - 1)
+
+
+def _mask(time: int, lengths: Tensor | None, context: AttentionContext, like: Tensor) -> Tensor:
+    """Minus infinity for the keys that a query does not see, to add to [utterances, heads, time, time]."""
+    keys = torch.arange(time, device=like.device)
     last = time - 1 if lengths is None else lengths[:, None, None, None] - 1
     queries = keys[:, None].clamp(max=last)  # padding sees what the last frame sees, so no row is empty
     visible, starts = keys <= last, queries - queries % context.chunk
@@ -108,7 +149,7 @@ def _visible(time: int, lengths: Tensor | None, context: AttentionContext, devic
         visible = visible & (keys >= starts - context.left)
     if context.right is not None:
         visible = visible & (keys < starts + context.chunk + context.right)
-    return visible
+    return like.new_zeros(1, 1, 1, time).masked_fill(~visible, -torch.inf)
 
 
 def visible_pairs(lengths: NDArray[np.int64], left: int | None, right: int | None, chunk: int) -> int:

@@ -56,7 +56,7 @@ def _convolve_fastest(x: Tensor, weight: Tensor, axis: Axis) -> Tensor:
 
 def _convolve_sequence(x: Tensor, weight: Tensor, axis: Axis) -> Tensor:
     """As an image one pixel high, since libraries are fastest along an image's last axis."""
-    return plain_convolution(x[None], weight[:, :, None], None, Axis(), axis)[0]
+    return plain_convolution(x[None], weight[:, :, None], None, Axis(), axis).squeeze(0)
 
 
 class _PlainDepthwise(torch.autograd.Function):

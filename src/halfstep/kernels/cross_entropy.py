@@ -27,24 +27,35 @@ def linear_cross_entropy(
     return _LinearCrossEntropy.apply(x, weight, targets, classes, combine, needs_gradients)
 
 
-def _statistics(logits: Tensor, columns: Tensor, real: int) -> tuple[Tensor, Tensor]:
-    """Each row's log-sum-exp, and its logit in that column if the column is a real one."""
-    exact = torch.promote_types(logits.dtype, torch.float32)
-    picked = logits.gather(1, columns.clamp(0, logits.shape[1] - 1)[:, None])[:, 0].to(exact)
-    totals = _log_sum_exp(logits, real) if native.handles(logits) else logits[:, :real].to(exact).logsumexp(1)
-    return totals, picked.where((columns >= 0) & (columns < real), 0)
+class _Softmax:
+    """Of some rows of logits, of which the first `real` columns count. `columns` has the targets'."""
 
+    def __init__(self, logits: Tensor, columns: Tensor, real: int) -> None:
+        self._logits, self._columns, self._real = logits, columns, real
+        self._places, self._is_here = (
+            columns.clamp(0, logits.shape[1] - 1)[:, None],
+            (columns >= 0) & (columns < real),
+        )
+        exact = torch.promote_types(logits.dtype, torch.float32)
+        self.picked = logits.gather(1, self._places)[:, 0].to(exact).where(self._is_here, 0)
+        """Each row's logit at its target, if that is here."""
+        if native.handles(logits):
+            self.totals = _log_sum_exp(logits, real)
+            return
+        logits[:, real:] = -torch.inf
+        self._peaks = logits.amax(1).to(exact).clamp_min(torch.finfo(exact).min)
+        self._powers = (logits - self._peaks[:, None]).exp_()
+        self.totals = self._powers.sum(1).log() + self._peaks
 
-def _to_gradient(logits: Tensor, columns: Tensor, real: int, totals: Tensor) -> Tensor:
-    """Probabilities, less one at the target. A total of infinity gives a row of zeros."""
-    if native.handles(logits):
-        _softmax_gradient(logits, totals.contiguous(), columns.contiguous(), real)
-        return logits
-    logits[:, real:] = -torch.inf
-    grad = logits.to(totals.dtype).sub_(totals[:, None]).exp_()
-    is_here = ((columns >= 0) & (columns < real)).to(grad.dtype)
-    grad.scatter_add_(1, columns.clamp(0, grad.shape[1] - 1)[:, None], -is_here[:, None])
-    return grad.to(logits.dtype)
+    def gradient(self, totals: Tensor) -> Tensor:
+        """In place of the logits: probabilities, less one at the target. A total of infinity gives zeros."""
+        grad = self._logits
+        if native.handles(grad):
+            _softmax_gradient(grad, totals.contiguous(), self._columns.contiguous(), self._real)
+            return grad
+        factors = (self._peaks - totals).exp()[:, None]
+        at_targets = self._powers.gather(1, self._places) * factors - self._is_here[:, None].to(factors.dtype)
+        return torch.mul(self._powers, factors, out=grad).scatter_(1, self._places, at_targets.to(grad.dtype))
 
 
 @native.operator(flops=native.no_products)
@@ -79,19 +90,22 @@ class _LinearCrossEntropy(torch.autograd.Function):
         parts = -(-len(x) // min(max(_MOST_LOGITS // len(weight), 1), _MOST_ROWS))
         x_grads, weight_grad = [], None
         for rows, wanted in zip(x.tensor_split(parts), targets.tensor_split(parts), strict=True):
-            logits, counts, columns = linear(rows, cast), wanted != IGNORED, wanted - classes.start
-            totals, picked = _statistics(logits, columns, len(classes))
+            softmax, counts = (
+                _Softmax(linear(rows, cast), wanted - classes.start, len(classes)),
+                wanted != IGNORED,
+            )
+            totals, picked = softmax.totals, softmax.picked
             if combine:
                 totals, picked = combine(totals, picked)
             loss += (totals - picked).where(counts, 0).sum()
             if needs_gradients:
-                logits = _to_gradient(logits, columns, len(classes), totals.where(counts, torch.inf))
-                x_grad, part = linear_gradients(logits, rows, cast, for_x=True)
+                totals = totals.where(counts, torch.inf)
+                x_grad, part = linear_gradients(softmax.gradient(totals), rows, cast, for_x=True)
                 assert x_grad is not None
                 x_grads.append(x_grad)
                 weight_grad = part.to(weight.dtype) if weight_grad is None else weight_grad.add_(part)
                 del part
-            del logits
+            del softmax
         if needs_gradients:
             ctx.save_for_backward(torch.cat(x_grads), weight_grad)
         return loss

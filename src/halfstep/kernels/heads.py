@@ -14,8 +14,13 @@ from halfstep.kernels import native
 
 def split_heads(grouped: Tensor, turns: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, each [tokens, its heads, size]."""
-    q, k, v = (part.flatten(1, 2) for part in grouped.split([grouped.shape[2] - 2, 1, 1], dim=2))
-    return (q, k, v) if turns is None else (_rotated(q, turns), _rotated(k, turns), v)
+    queries = grouped.shape[2] - 2
+    if turns is None:
+        q, k, v = grouped.split([queries, 1, 1], dim=2)
+    else:
+        turned, v = grouped.split([queries + 1, 1], dim=2)
+        q, k = _rotated(turned, turns).split([queries, 1], dim=2)
+    return q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2)
 
 
 def by_role(grouped: Tensor, turns: Tensor | None) -> Tensor:
@@ -28,9 +33,12 @@ def by_role(grouped: Tensor, turns: Tensor | None) -> Tensor:
 
 
 def _rotated(x: Tensor, turns: Tensor) -> Tensor:
-    cos, sin, pairs = turns[0, :, None], turns[1, :, None], turns.shape[2]
-    first, second, rest = x.split([pairs, pairs, x.shape[2] - 2 * pairs], dim=2)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2).to(x.dtype)
+    """[tokens, groups, members, size]."""
+    (cos, sin), pairs = turns[:, :, None, None, None], turns.shape[2]
+    turned, *rest = x.split([size for size in (2 * pairs, x.shape[3] - 2 * pairs) if size], dim=3)
+    halves = turned.unflatten(3, (2, pairs))
+    out = torch.addcmul(halves * cos, halves.flip(3), torch.cat([-sin, sin], dim=3)).flatten(3).to(x.dtype)
+    return torch.cat([out, *rest], dim=3) if rest else out
 
 
 @native.operator(flops=native.no_products)

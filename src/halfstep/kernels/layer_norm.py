@@ -21,7 +21,9 @@ class Branch:
     rate: float = 0.0
 
     def added_to(self, stream: Tensor) -> Tensor:
-        x = self.x if self.bias is None else self.x + self.bias
+        x = self.x
+        if self.bias is not None:  # a GPU saves bytes if dropout stays in 16 bits
+            x = x + (self.bias if x.is_cpu else self.bias.to(x.dtype))
         return torch.add(stream, dropout(x, self.rate), alpha=self.gain)
 
 

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halfstep.kernels.spacing import Repeat, Spacing, to_device
+
 T = TypeVar("T")
 AnyLayout = TypeVar("AnyLayout", bound="Layout")
 
@@ -89,7 +91,7 @@ class PackedLayout(Layout):
         return self._derived[key]
 
     def on_device(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        return to_device(torch.from_numpy(array), self.device)
 
     def host_rows(self, starts: NDArray[np.int64], step: int = 1) -> NDArray[np.int64]:
         """Where each frame lies in another matrix, in which the utterances begin at `starts`."""
@@ -126,9 +128,11 @@ class PackedLayout(Layout):
 
     def mean(self, x: Tensor) -> Tensor:
         x = x.to(torch.promote_types(x.dtype, torch.float32))
-        return x.new_zeros(len(self), x.shape[1]).index_add(0, self.owners, x) / self.counts(x)
+        return x.new_zeros(len(self), x.shape[1]).index_add_(0, self.owners, x) / self.counts(x)
 
     def spread(self, rows: Tensor) -> Tensor:
+        if rows.element_size() == 2:
+            return Repeat.apply(rows, self.owners)
         return rows.index_select(0, self.owners)
 
     def counts(self, x: Tensor) -> Tensor:
@@ -137,15 +141,17 @@ class PackedLayout(Layout):
     def along_time(self, convolve: Callable[[Tensor], Tensor], x: Tensor, gap: int, stride: int) -> Tensor:
         """One call for the batch: utterances lie in one sequence with stride-aligned gaps of zeros."""
 
-        def plan() -> tuple[int, Tensor, Tensor]:
+        def plan() -> tuple[NDArray[np.int64], Spacing]:
             spans = -(-(self.lengths + gap) // stride)
             starts = np.cumsum(spans) - spans
             size = round_size(int(starts[-1] * stride + self.lengths[-1]))
-            return size, self.rows(starts * stride), self.strided(stride).rows(starts)
+            return starts, Spacing(self.host_rows(starts * stride), size, self.device)
 
-        size, input_rows, output_rows = self.derive(("gaps", gap, stride), plan)
-        spaced = x.new_zeros(size, x.shape[1]).index_copy_(0, input_rows, x)
-        return convolve(spaced).index_select(0, output_rows)
+        starts, spacing = self.derive(("gaps", gap, stride), plan)
+        out = convolve(spacing.apart(x))
+        if stride > 1:
+            spacing = Spacing(self.strided(stride).host_rows(starts), len(out), self.device)
+        return spacing.together(out)
 
     def unpadded(self, reach: int, stride: int) -> "PackedLayout":
         """The layout that `without_padding` gives."""
@@ -157,7 +163,11 @@ class PackedLayout(Layout):
     ) -> tuple[Tensor, "PackedLayout"]:
         """One call for the batch: utterances begin at whole strides, and outputs across two are left out."""
         spans, layout = -(-self.lengths // stride), self.unpadded(reach, stride)
-        starts = np.cumsum(spans) - spans
-        spaced = x.new_zeros(round_size(int(spans.sum())) * stride, x.shape[1])
-        out = convolve(spaced.index_copy_(0, self.rows(starts * stride), x))
+        starts, gaps = np.cumsum(spans) - spans, spans * stride - self.lengths
+        gaps[-1] += (round_size(int(spans.sum())) - spans.sum()) * stride
+        # By pieces, since a list of every sample's row would take the host longer than the copy.
+        zeros = x.new_zeros(int(gaps.sum()), x.shape[1]).split(gaps.tolist())
+        out = convolve(
+            torch.cat([piece for pair in zip(self.split(x), zeros, strict=True) for piece in pair])
+        )
         return out.index_select(0, layout.rows(starts)), layout

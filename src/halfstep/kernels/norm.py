@@ -27,6 +27,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
 }
 _FUSED_ACTIVATIONS = ["identity", "relu", "silu", "gelu"]  # in the order of the enum in norm.c
+_LONG = 4096
+"""For utterances of this many frames, as samples give, a fused call for each beats many passes over all."""
 
 
 @dataclass(frozen=True)
@@ -80,12 +82,20 @@ def group_norm(x: Tensor, layout: Layout, groups: int, weight: Tensor, bias: Ten
         grouped = rows.unflatten(1, (groups, -1))
         return grouped.mean(2, keepdim=True).expand_as(grouped).flatten(1)
 
+    is_few_and_long = isinstance(layout, PackedLayout) and layout.frames >= _LONG * len(layout)
+    if groups == x.shape[1] and is_few_and_long and not _is_tuned(x, layout):
+        assert isinstance(layout, PackedLayout)
+        own = (
+            torch.native_batch_norm(each, weight, bias, None, None, True, 0.0, eps)
+            for each in layout.split(x)
+        )
+        return torch.cat([out for out, _, _ in own])
     x, means, variances = moments(x, layout)
     mean = pool(means)
     scale = weight * (pool(variances + (means - mean).square()) + eps).rsqrt()
     if _is_tuned(x, layout):
         return Affine(x, scale, bias - mean * scale, means)
-    return ((x - layout.spread(mean)) * layout.spread(scale) + bias).to(x.dtype)
+    return torch.addcmul(bias, x - layout.spread(mean), layout.spread(scale)).to(x.dtype)
 
 
 def shifted(x: Tensor, layout: Layout, bias: Tensor | None) -> Normed:

@@ -42,11 +42,8 @@ def plain_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, time: Axis
     image, groups = x[None].permute(0, 3, 1, 2), x.shape[2] // weight.shape[1]
     bias = None if bias is None else bias.to(x.dtype)
     strides, dilations = (time.stride, band.stride), (time.dilation, band.dilation)
-    return (
-        F.conv2d(image, weight.to(x.dtype), bias, strides, padding, dilations, groups)
-        .squeeze(0)
-        .permute(1, 2, 0)
-    )
+    out = F.conv2d(image, weight.to(x.dtype), bias, strides, padding, dilations, groups)
+    return out.permute(0, 2, 3, 1).squeeze(0)  # the gradient of an index would be a copy
 
 
 def rectified_convolution(

@@ -24,7 +24,7 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, rate: float) -> Branch:
         x = self.expand.activated(x, layout, "silu", rate)
-        return Branch(self.out.product(x), self.out.bias, 0.5, rate)
+        return self.out.branch(x, 0.5, rate)
 
 
 class Attention(SelfAttention):
@@ -59,7 +59,7 @@ class Convolution(nn.Module):
         normed: Normed = (
             self.norm(x, None, x.dtype)[1] if isinstance(self.norm, LayerNorm) else self.norm(x, layout)
         )
-        return Branch(self.out.product(activate([normed], layout, "silu")), self.out.bias, 1.0, rate)
+        return self.out.branch(activate([normed], layout, "silu"), 1.0, rate)
 
 
 class ConformerLayer(nn.Module):
@@ -81,8 +81,8 @@ class ConformerLayer(nn.Module):
         # Queries and keys grow as a Conformer trains, until their products are beyond fp16.
         wide = stream.dtype if dtype == torch.float16 else dtype
         stream, x = self.attention_norm(stream, self.first_half(x, layout, rate), wide)
-        attended = self.attention.out.product(self.attention(x, layout, relative).to(dtype))
-        stream, x = self.conv_norm(stream, Branch(attended, self.attention.out.bias, 1.0, rate), dtype)
+        attended = self.attention.out.branch(self.attention(x, layout, relative).to(dtype), 1.0, rate)
+        stream, x = self.conv_norm(stream, attended, dtype)
         stream, x = self.second_norm(stream, self.conv(x, layout, rate), dtype)
         return self.out_norm(stream, self.second_half(x, layout, rate), stream.dtype)[1]
 

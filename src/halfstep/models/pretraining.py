@@ -10,6 +10,7 @@ from halfstep.config.pretraining import PretrainingModelConfig
 from halfstep.kernels.dropout import dropout
 from halfstep.kernels.layout import PackedLayout
 from halfstep.kernels.linear import linear
+from halfstep.kernels.spacing import to_device
 from halfstep.models.wav2vec2 import Wav2Vec2Encoder
 from halfstep.nn.contrast import Contrast
 from halfstep.nn.quantizer import Quantizer
@@ -49,8 +50,8 @@ class PretrainingNetwork(nn.Module):
     ) -> Guesses:
         """From [samples, 1] in the weights' type. The layers compute in `dtype`."""
         encoder, exact = self.encoder, wave.dtype
-        masked = contrast.masked.to(wave.device, non_blocking=True)
-        choices = contrast.choices.to(wave.device, non_blocking=True)
+        masked = to_device(contrast.masked, wave.device)
+        choices = to_device(contrast.choices, wave.device)
         latents, frames = encoder.extractor(wave, layout, dtype)  # [frames, channels]
         normed = encoder.latent_norm(latents, None, dtype)[1]
         x, code_logits = encoder.project(normed, temperature)  # [frames, width]
@@ -63,7 +64,7 @@ class PretrainingNetwork(nn.Module):
             targets, codes, logits = quantizer(targets, temperature)
             code_logits = logits.index_select(0, masked) if contrast.unmasked_too else logits
             if contrast.pool is not None:
-                pool = contrast.pool.to(wave.device, non_blocking=True)
+                pool = to_device(contrast.pool, wave.device)
                 targets, codes = (
                     torch.cat([targets, quantizer.look_up(pool).to(dtype)]),
                     torch.cat([codes, pool]),

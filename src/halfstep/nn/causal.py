@@ -7,7 +7,7 @@ from torch import Tensor
 from halfstep.config.conformer import AttentionContext
 from halfstep.config.gpt import GptConfig
 from halfstep.kernels import native
-from halfstep.kernels.attention import attention
+from halfstep.kernels.attention import attention, varying_attention
 from halfstep.kernels.heads import by_role, split_heads
 from halfstep.kernels.layout import PackedLayout
 
@@ -35,7 +35,11 @@ def causal_attention(
     if not length or native.handles(grouped):
         return attention(by_role(grouped, turns), layout, grouped.shape[1] * queries, _CAUSAL, None, rate)
     q, k, v = (each.unflatten(0, (-1, length)).transpose(1, 2) for each in split_heads(grouped, turns))
-    out = F.scaled_dot_product_attention(q, k, v, mask, rate, is_causal=mask is None, enable_gqa=queries > 1)
+    # Only flash attention shares keys. It takes no mask, and GPUs that need fp16 lack it.
+    if queries > 1 and not q.is_cpu and (mask is not None or q.dtype != torch.bfloat16):
+        k, v, queries = k.repeat_interleave(queries, 1), v.repeat_interleave(queries, 1), 1
+    attend = F.scaled_dot_product_attention if torch.is_grad_enabled() else varying_attention
+    out = attend(q, k, v, mask, rate, is_causal=mask is None, enable_gqa=queries > 1)
     return out.transpose(1, 2).flatten(2).flatten(0, 1)
 
 
@@ -58,7 +62,7 @@ class KeyValueCache:
         seen = torch.arange(self.filled, device=q.device) <= positions[:, None, None, None]
         keys, values = self.keys[:, :, : self.filled], self.values[:, :, : self.filled]
         # A group's queries take the place of time, so that no key is copied.
-        return F.scaled_dot_product_attention(q.unflatten(1, (k.shape[1], -1)), keys, values, seen).flatten(1)
+        return varying_attention(q.unflatten(1, (k.shape[1], -1)), keys, values, seen).flatten(1)
 
     def keep(self, sequences: Tensor) -> None:
         self.keys, self.values = self.keys[sequences], self.values[sequences]

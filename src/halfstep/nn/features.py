@@ -11,6 +11,7 @@ from halfstep.config.features import FeatureConfig
 from halfstep.config.wav2vec2 import WaveformConfig
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.norm import moments
+from halfstep.kernels.spacing import to_device
 from halfstep.kernels.spectrum import filtered_spectrum
 
 _WINDOWS: dict[str, Callable[..., Tensor]] = {
@@ -73,12 +74,15 @@ class MelFeatures(nn.Module):
     def packed(self, waves: Sequence[Tensor]) -> tuple[Tensor, PackedLayout]:
         """Clips of any length on the host -> [frames, mels] on the model's device."""
         layout = PackedLayout([self.frames_for(len(wave)) for wave in waves], self.window.device)
+        waves = [
+            to_device(wave, layout.device) for wave in waves
+        ]  # or a GPU would wait for the host's passes
         long_enough = (
             F.pad(w, (0, short)) if (short := self.fewest_samples - len(w)) > 0 else w for w in waves
         )
         padded = [self._padded(wave) for wave in long_enough]
         starts = PackedLayout([len(wave) for wave in padded]).starts
-        signal = torch.cat(padded).to(self.window, non_blocking=True)
+        signal = torch.cat(padded).to(self.window.dtype)
         frame_starts = layout.rows(starts, step=self.config.hop_samples)
         mels = filtered_spectrum(
             signal, frame_starts, self.window, self.config.fft_size, self.config.power, self.filters
@@ -89,10 +93,7 @@ class MelFeatures(nn.Module):
         """Dither, pre-emphasis, and the padding after which window t begins at t × hop."""
         config = self.config
         if self.training and config.dither:
-            start = -int(torch.randint(_NOISE_SAMPLES, ())) % _NOISE_SAMPLES
-            if len(self._noise) < start + len(wave):
-                self._noise = self._noise.repeat((start + len(wave)) // len(self._noise) + 1)
-            wave = wave + self._noise[start : start + len(wave)]
+            wave = wave + self._dither(wave)
         mode = "reflect" if config.edges == "reflect" else "constant"
         inset = (config.fft_size - config.window_samples) // 2
         if config.centered:
@@ -103,6 +104,14 @@ class MelFeatures(nn.Module):
             # Models were trained so: all is silenced from the clip's length on, counted with the padding.
             padded = F.pad(padded[: wave.shape[0]], (0, 2 * self.margin))
         return padded[inset:]
+
+    def _dither(self, wave: Tensor) -> Tensor:
+        if len(self._noise) < _NOISE_SAMPLES + len(wave) or self._noise.device != wave.device:
+            self._noise = to_device(self._noise[:_NOISE_SAMPLES], wave.device).repeat(
+                len(wave) // _NOISE_SAMPLES + 2
+            )
+        start = _NOISE_SAMPLES - int(torch.randint(_NOISE_SAMPLES, ()))
+        return self._noise[start : start + len(wave)]
 
     def _emphasized(self, wave: Tensor) -> Tensor:
         return torch.add(wave, F.pad(wave, (1, -1)), alpha=-self.config.preemphasis)
@@ -149,7 +158,10 @@ class Waveform(nn.Module):
         """Clips of any length on the host -> [samples, 1] on the model's device."""
         layout = PackedLayout([self.frames_for(len(wave)) for wave in waves], self.like.device)
         clips = [
-            F.pad(self(wave.to(self.like.dtype)), (0, 0, 0, self.frames_for(len(wave)) - len(wave)))
+            F.pad(
+                self(to_device(wave, layout.device).to(self.like.dtype)),
+                (0, 0, 0, self.frames_for(len(wave)) - len(wave)),
+            )
             for wave in waves
         ]
-        return torch.cat(clips).to(self.like, non_blocking=True), layout
+        return torch.cat(clips), layout

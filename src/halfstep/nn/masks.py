@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from halfstep.config.augment import MaskConfig
+from halfstep.kernels.spacing import to_device
 
 
 @dataclass(frozen=True)
@@ -20,10 +21,10 @@ class Masks:
     def apply(self, features: Tensor, vector: Tensor | None = None) -> Tensor:
         if self.hidden is not None:
             assert vector is not None
-            hidden = self.hidden.to(features.device, non_blocking=True)
+            hidden = to_device(self.hidden, features.device)
             features = torch.where(hidden[:, None], vector.to(features.dtype), features)
         for selection, value in self.fills:
-            features = features.masked_fill(selection.to(features.device, non_blocking=True), value)
+            features = features.masked_fill(to_device(selection, features.device), value)
         return features
 
 

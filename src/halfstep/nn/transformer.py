@@ -45,7 +45,7 @@ class TransformerLayer(nn.Module):
         return self._branch(self.contract, self.expand.activated(x, layout, self.config.activation, rate))
 
     def _branch(self, last: Linear, x: Tensor) -> Branch:
-        return Branch(last.product(x), last.bias, rate=self.config.dropout * self.training)
+        return last.branch(x, 1.0, self.config.dropout * self.training)
 
     def flops(self, layout: PackedLayout) -> int:
         by_frame = (self.attention_out, self.expand, self.contract)

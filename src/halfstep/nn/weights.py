@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.config.jasper import Initializer
+from halfstep.kernels import native
 from halfstep.kernels.convolution import convolve
+from halfstep.kernels.layer_norm import Branch
 from halfstep.kernels.layout import Layout
 from halfstep.kernels.linear import linear
 from halfstep.kernels.norm import activate, shifted
@@ -92,10 +94,18 @@ class Linear(Weighted):
         """Without the bias, for a kernel that adds it on its way."""
         return ready(x, with_bias=False) if (ready := self.ready_for(x)) else linear(x, self.weight)
 
+    def branch(self, x: Tensor, gain: float, rate: float) -> Branch:
+        """Our kernel adds the bias with the residual. PyTorch's product adds it at no cost."""
+        if native.handles(x):
+            return Branch(self.product(x), self.bias, gain, rate)
+        return Branch(self.forward(x), None, gain, rate)
+
     def activated(self, x: Tensor, layout: Layout, activation: str, rate: float = 0.0) -> Tensor:
         """The layer, an activation, and dropout at this rate."""
         if activation == "gelu" and not rate and (ready := self.ready_for(x)):
             return ready(x, with_gelu=True)
+        if not native.handles(x):
+            return activate([self.forward(x)], layout, activation, rate)
         return activate([shifted(self.product(x), layout, self.bias)], layout, activation, rate)
 
     def prepared_as(self, form: Form) -> Prepared:

@@ -25,6 +25,7 @@ from halfstep.data.token_sources import TokenSource, check_ids, sources_named
 from halfstep.errors import UserError
 from halfstep.kernels.cross_entropy import IGNORED
 from halfstep.kernels.layout import PackedLayout
+from halfstep.kernels.spacing import to_device
 from halfstep.messages import counted, note, say
 from halfstep.models.gpt import Context
 from halfstep.tasks.task import Feed, MicroBatch
@@ -48,7 +49,7 @@ class TokenBatch(MicroBatch):
     ) -> tuple[Tensor, Context, Tensor]:
         """The arguments of the model."""
         tokens, positions, targets = (
-            each.to(device, non_blocking=True) for each in (self.tokens, self.positions, self.targets)
+            to_device(each, device) for each in (self.tokens, self.positions, self.targets)
         )
         return tokens, Context(config, PackedLayout(self.spans, device), positions, dtype, self.seed), targets
 

@@ -14,6 +14,7 @@ from halfstep.data.augment import WaveAugmenter
 from halfstep.data.clips import Clips
 from halfstep.errors import UserError
 from halfstep.kernels.layout import PackedLayout
+from halfstep.kernels.spacing import to_device
 from halfstep.models.pretraining import PretrainingNetwork
 from halfstep.nn.quantizer import chances, perplexity
 from halfstep.tasks.folder import CONFIG, fill, read_description, read_weights, write_model
@@ -55,7 +56,8 @@ class PretrainingTask:
         """Means over the masked frames, and the [groups, codes] shares of the likeliest codes."""
         assert batch.contrast
         objective, weight = self.config.objective, self.model.prediction.weight
-        wave, layout = batch.wave.to(weight, non_blocking=True), PackedLayout(batch.lengths, weight.device)
+        wave = to_device(batch.wave, weight.device).to(weight.dtype)
+        layout = PackedLayout(batch.lengths, weight.device)
         guesses = self.model(wave, layout, batch.contrast, batch.temperature, dtype)
         right, wrong = (guesses.similarities / objective.similarity_temperature).tensor_split([1], 1)
         # A twin of the right answer is no wrong answer to the loss. To the accuracy it is a tie.

@@ -14,6 +14,7 @@ from halfstep.config.punctuation import CAPITAL, NO_LABEL, PunctuationConfig, Te
 from halfstep.data.label_files import Passage
 from halfstep.data.marks import FAMILIES, name_of
 from halfstep.kernels.layout import PackedLayout
+from halfstep.kernels.spacing import to_device
 from halfstep.tasks.punctuation_batches import UNLABELLED, Stream, TextBatch, TextLoader
 from halfstep.tasks.punctuation_model import PunctuationModel
 from halfstep.tasks.punctuation_scores import Confusion, rates
@@ -60,10 +61,12 @@ class PunctuationTask:
     def _measure(self, batch: TextBatch, dtype: torch.dtype) -> tuple[list[Tensor], tuple[Tensor, Tensor]]:
         """Each head's summed loss, and its log-probabilities."""
         like = self.model.mark_head.out.weight
-        tokens, labels = (each.to(like.device, non_blocking=True) for each in (batch.tokens, batch.labels))
+        tokens, labels, all_weights = (
+            to_device(each, like.device) for each in (batch.tokens, batch.labels, batch.weights)
+        )
         heads = self.model(tokens, PackedLayout(batch.lengths, like.device), dtype)
         losses = []
-        for log_probs, right, weights in zip(heads, labels, batch.weights.to(like), strict=True):
+        for log_probs, right, weights in zip(heads, labels, all_weights.to(like.dtype), strict=True):
             classes = log_probs.shape[1]  # a mark that the model lacks has no loss
             chosen = log_probs.gather(1, right.clamp(0, classes - 1)[:, None])[:, 0]
             losses.append(-(chosen * weights * (right < classes)).sum())

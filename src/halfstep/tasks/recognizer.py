@@ -23,6 +23,7 @@ from halfstep.data.windows import Window
 from halfstep.errors import AudioError, UserError
 from halfstep.messages import counted, listed, warn
 from halfstep.models.ctc import CtcNetwork
+from halfstep.nn.features import Waveform
 from halfstep.tasks.folder import CONFIG, fill, read_description, read_weights, write_model
 from halfstep.tasks.joining import Reading
 from halfstep.tasks.listening_bar import ListeningBar
@@ -33,6 +34,8 @@ from halfstep.tasks.words import timed_words
 BATCH_SIZE = 32
 _BATCH_SECONDS = {"cpu": 60, "cuda": 600}
 """A batch also ends at this much audio, which bounds memory and keeps a CPU's work in its cache."""
+_MOST_WAVEFORM_SECONDS = 120
+"""The first layer of wav2vec 2.0 takes 20 MB of a GPU for each second."""
 _FAULTS_SHOWN = 20
 
 
@@ -157,9 +160,11 @@ class Recognizer:
                 reading = Reading(self.vocabulary, self._hop, self.sample_rate)
 
     def _outputs(self, windows: Iterable[Heard], batch_size: int) -> Iterator[tuple[Heard, Output | None]]:
-        enough_samples = _BATCH_SECONDS[self._replicas.device_type] * self.sample_rate
+        seconds = _BATCH_SECONDS[self._replicas.device_type]
+        if isinstance(self.network.features, Waveform):
+            seconds = min(seconds, _MOST_WAVEFORM_SECONDS)
         for batch, outputs in self._replicas.run(
-            in_batches(windows, batch_size, enough_samples),
+            in_batches(windows, batch_size, seconds * self.sample_rate),
             lambda batch: [heard.sound.samples for heard in batch if isinstance(heard.sound, Window)],
         ):
             for heard in batch:
