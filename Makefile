@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint install check-installs lock
+.PHONY: demo test gpu-check lint install check-installs lock
 
 demo: $(INSTALLED)
 	$(BIN)/halfstep demo
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+
+# FLAGS=--cpu tries it without a GPU.
+gpu-check: $(INSTALLED)
+	@$(BIN)/python benchmarks/gpu_check.py $(FLAGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -20,6 +20,14 @@ settings.register_profile(
 settings.load_profile("halfstep")
 
 
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("cuda"):
+        import torch
+
+        if torch.cuda.device_count() < (wanted := marker.kwargs.get("gpus", 1)):
+            pytest.skip("needs a GPU" if wanted == 1 else f"needs {wanted} GPUs")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Peaks that are measured beside other tests must not reach the user's cache. Models may come from it."""

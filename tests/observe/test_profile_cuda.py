@@ -72,7 +72,7 @@ def test_modules_and_phases_get_nvtx_ranges(monkeypatch):
     assert calls == ["phase: forward", "module: 0", "module: 0.0", "end", "end", "end"]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.cuda
 def test_on_a_gpu():
     model, x = nn.ModuleDict({"head": nn.Linear(64, 32)}).cuda(), torch.ones(8, 64, device="cuda")
     profiler = Profiler(model, x.device)

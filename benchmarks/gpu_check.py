@@ -1,0 +1,256 @@
+"""Runs the device tests and times each model family on this machine's GPUs, and prints a report in Markdown.
+
+It needs no data and no network. The work is done by other processes, which are replaced if they crash, hang
+or spoil their CUDA context, so that one failure hides no other.
+"""
+
+import argparse
+import json
+import logging
+import os
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pynvml
+import torch
+from synthetic_runs import FAMILIES
+
+ROOT = Path(__file__).resolve().parents[1]
+_SECONDS = {"tests": 250, "speed": 210}
+_SHARE_FOR_ONE = 0.4
+_ON_TWO_GPUS = ("quartznet", "gpt")
+
+Entry = dict[str, Any]
+
+
+class Log:
+    """An entry's `state` goes from `not run` through `running` to `pass`, `FAIL` or `skipped`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.touch()
+
+    def read(self) -> dict[str, Entry]:
+        return dict(map(json.loads, self.path.read_text().split("\n")[:-1]))
+
+    def named(self, state: str) -> list[str]:
+        return [name for name, entry in self.read().items() if entry["state"] == state]
+
+    def write(self, name: str, state: str, detail: str = "", **figures: float) -> None:
+        first_line = next(iter(detail.strip().splitlines()), "")[:200]
+        with self.path.open("a") as file:
+            print(json.dumps([name, {"state": state, "detail": first_line, **figures}]), file=file)
+
+    def plan(self, names: list[str]) -> list[str]:
+        """Those that no earlier process has begun."""
+        known = self.read()
+        for name in names:
+            if name not in known:
+                self.write(name, "not run", "the time ran out")
+        return self.named("not run")
+
+
+def supervise(command: list[str], log: Log, seconds: float) -> None:
+    """Starts the command again for as long as it gets somewhere and work is left."""
+    deadline, most, output = time.time() + seconds, _SHARE_FOR_ONE * seconds, log.path.with_suffix(".out")
+    while time.time() < deadline:
+        before, started, fault = log.read(), time.time(), ""
+        with output.open("w") as file:
+            worker = subprocess.Popen(command, stdout=file, stderr=file, cwd=ROOT, start_new_session=True)
+        try:
+            while worker.poll() is None and not fault:
+                time.sleep(0.1)
+                if time.time() > min(deadline, max(started, log.path.stat().st_mtime) + most):
+                    fault = "the time ran out" if time.time() > deadline else f"no result in {most:.0f} s"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(worker.pid, signal.SIGKILL)  # with the processes that it started
+            worker.wait()
+        last_line = ["", *output.read_text(errors="replace").strip().splitlines()][-1]
+        fault = fault or f"the process ended with status {worker.returncode}: {last_line}"
+        is_stuck = log.read() == before
+        for name in log.named("running") or ["start-up"] * is_stuck:
+            log.write(name, "FAIL", fault)
+        if is_stuck or not log.named("not run"):
+            return
+
+
+def _leave_if_spoilt() -> None:
+    """After some errors, every later call of CUDA in the process fails."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        os._exit(1)
+
+
+class _Recorder:
+    """A plugin for pytest."""
+
+    def __init__(self, log: Log) -> None:
+        self.log = log
+
+    @staticmethod
+    def _name(node: str) -> str:
+        file, test = node.split("::")
+        for device in ("cuda", "mock"):
+            test = test.replace(f"[{device}]", "").replace(f"[{device}-", "[")
+        return f"{Path(file).stem}: {test}".replace("test_", "")
+
+    def pytest_collectreport(self, report: Any) -> None:
+        if report.failed:
+            self.log.write(report.nodeid, "FAIL", report.longreprtext.splitlines()[-1])
+
+    def pytest_collection_finish(self, session: Any) -> None:
+        left = self.log.plan([self._name(item.nodeid) for item in session.items])
+        session.items[:] = [item for item in session.items if self._name(item.nodeid) in left]
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self.log.write(self._name(nodeid), "running")
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        name = self._name(report.nodeid)
+        if report.failed:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            self.log.write(name, "FAIL", crash.message if crash else report.longreprtext)
+            _leave_if_spoilt()
+        elif report.skipped:
+            self.log.write(name, "skipped", report.longrepr[2].removeprefix("Skipped: "))
+        elif report.when == "call":
+            self.log.write(name, "pass")
+
+
+def run_tests(log: Log, on_cpu: bool) -> None:
+    import pytest
+
+    files = ["tests/gpu/test_one_gpu.py", "tests/observe/test_profile_cuda.py", "tests/gpu/test_two_gpus.py"]
+    chosen = ["-m", "not cuda", "-k", "mock"] if on_cpu else ["-m", "cuda"]
+    options = ["-q", "--continue-on-collection-errors", "-p", "no:cacheprovider"]
+    pytest.main([*files, *chosen, *options], [_Recorder(log)])
+
+
+def run_speed(log: Log, on_cpu: bool) -> None:
+    from step_speed import step_speed
+
+    from halfstep import messages
+
+    messages.logger.setLevel(logging.ERROR)
+    lacks_bf16 = not on_cpu and torch.cuda.get_device_capability()[0] < 8
+    best, *others = ["fp16", "fp32"] if lacks_bf16 else ["bf16", "fp32", "fp16"]
+    rows = [(family, best, 1) for family in FAMILIES]  # what matters most comes first
+    rows += [(family, best, 2) for family in _ON_TWO_GPUS if torch.cuda.device_count() > 1 and not on_cpu]
+    rows += [(family, precision, 1) for precision in others for family in FAMILIES]
+    for name in log.plan([" ".join(map(str, row)) for row in rows]):
+        log.write(name, "running")
+        family, precision, devices = name.split()
+        try:
+            log.write(
+                name, "pass", **step_speed(family, precision, int(devices), log.path.parent, on_cpu=on_cpu)
+            )
+        except Exception as error:
+            is_too_large = isinstance(error, torch.OutOfMemoryError) or "does not fit in memory" in str(error)
+            log.write(name, *(("skipped", "out of memory") if is_too_large else ("FAIL", f"{error!r}")))
+            _leave_if_spoilt()
+
+
+def _table(header: list[str], rows: list[list[str]]) -> Iterator[str]:
+    yield ""
+    for cells in (header, ["---"] * len(header), *rows):
+        yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def _machine(on_cpu: bool) -> list[list[str]]:
+    commit = driver = nccl = "none"
+    with suppress(OSError, subprocess.CalledProcessError):
+        describe = ["git", "describe", "--always", "--dirty"]
+        commit = subprocess.check_output(describe, cwd=ROOT, text=True, stderr=subprocess.DEVNULL).strip()
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        driver = pynvml.nvmlSystemGetDriverVersion()
+    with suppress(AttributeError, RuntimeError):
+        nccl = ".".join(map(str, torch.cuda.nccl.version()))
+    rows = [
+        ["halfstep", f"{version('halfstep')}, commit {commit}"],
+        ["System", f"Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} cores"],
+        ["PyTorch", torch.__version__],
+        ["CUDA, cuDNN, NCCL", f"{torch.version.cuda}, {torch.backends.cudnn.version()}, {nccl}".lower()],
+        ["Driver", driver],
+    ]
+    if on_cpu:
+        return [
+            *rows,
+            ["GPU", "none used: the tests ran on mock GPUs, and tiny models were timed on the CPU"],
+        ]
+    for number in range(torch.cuda.device_count()):
+        gpu = torch.cuda.get_device_properties(number)
+        rows.append(
+            [f"GPU {number}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"]
+        )
+    return rows
+
+
+def _result(entry: Entry) -> str:
+    return ": ".join(filter(None, [entry["state"], entry["detail"]]))
+
+
+def _speed_row(name: str, entry: Entry, on_cpu: bool) -> list[str]:
+    family, *how = name.split()
+    cells = [family if on_cpu or family not in FAMILIES else FAMILIES[family].title, *(how or ["", ""])]
+    if entry["state"] != "pass":
+        return [*cells, _result(entry), "", "", "", ""]
+    unit, rate = next((key, value) for key, value in entry.items() if key.endswith("_per_second"))
+    return [
+        *cells,
+        f"{1000 * entry['step_seconds']:,.1f} ms",
+        f"{rate:,.0f} {unit.removesuffix('_per_second').replace('_seconds', ' s')}/s",
+        f"{entry['tflops']:.3g}",
+        f"{entry['mfu']:.1%}" if "mfu" in entry else "",
+        f"{entry['peak_memory_bytes'] / 2**30:.1f} GiB",
+    ]
+
+
+def report(tests: dict[str, Entry], speed: dict[str, Entry], on_cpu: bool) -> Iterator[str]:
+    states = [entry["state"] for entry in (*tests.values(), *speed.values())]
+    yield "### halfstep GPU check: " + ", ".join(f"{states.count(s)} {s}" for s in sorted(set(states)))
+    yield from _table(["", ""], _machine(on_cpu))
+    header = ["Training", "Precision", "Devices", "Step", "Throughput", "TFLOPS each", "MFU", "Peak memory"]
+    yield from _table(header, [_speed_row(name, speed[name], on_cpu) for name in sorted(speed)])
+    yield from _table(["Check", "Result"], [[f"`{name}`", _result(entry)] for name, entry in tests.items()])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--cpu", action="store_true", help="test on mock GPUs, and time tiny models on the CPU"
+    )
+    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
+    arguments, entries = parser.parse_args(), {}
+    if arguments.worker:
+        work = run_tests if arguments.worker.stem == "tests" else run_speed
+        return work(Log(arguments.worker), arguments.cpu)
+    if not arguments.cpu and not torch.cuda.is_available():
+        why = "finds no GPU: check `nvidia-smi`" if torch.version.cuda else "was built without CUDA"
+        sys.exit(
+            f"PyTorch {torch.__version__} {why}. `make gpu-check FLAGS=--cpu` tries the check on the CPU."
+        )
+    with tempfile.TemporaryDirectory(prefix="halfstep-") as folder:
+        for kind, seconds in _SECONDS.items():
+            print(f"{kind}: at most {seconds} s", file=sys.stderr)
+            log = Log(Path(folder, f"{kind}.jsonl"))
+            supervise([sys.executable, __file__, "--worker", str(log.path), *sys.argv[1:]], log, seconds)
+            entries[kind] = log.read()
+    print("\n".join(report(entries["tests"], entries["speed"], arguments.cpu)))
+    sys.exit(any(each["state"] in ("FAIL", "not run") for own in entries.values() for each in own.values()))
+
+
+if __name__ == "__main__":
+    main()

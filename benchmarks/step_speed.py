@@ -1,0 +1,57 @@
+"""The speed of a family's training steps on synthetic data. Other processes import this to take part."""
+
+import gc
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import torch
+from synthetic_runs import request
+
+from halfstep.api.launching import Request, launch
+from halfstep.api.setup import Checked, Prepared, Setup
+from halfstep.engine.parallel.world import World
+from halfstep.engine.steps import Steps
+from halfstep.observe.gauges import Gauges
+from halfstep.observe.speed import Cost
+from halfstep.observe.utilization import Utilization
+
+_BATCHES, _MOST_ROUNDS, _ENOUGH_SECONDS = 3, 5, 1.0
+
+
+def step_speed(family: str, precision: str, devices: int, folder: Path, *, on_cpu: bool) -> dict[str, float]:
+    """The keys of a row of `metrics.jsonl`. Each device has one micro-batch a step."""
+    config, overrides, flags = request(family, folder, is_tiny=on_cpu)
+    flags |= {"device": "cpu" if on_cpu else "cuda", "precision": precision}
+    asked = Request.of(config, overrides, flags | {"devices": devices, "accumulate": devices})
+    try:
+        return launch(partial(_measure, asked), asked)
+    finally:
+        if not on_cpu:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _prepare(asked: Request, world: World) -> Prepared:
+    setup = Setup(asked, world, Checked(), resumes=False)
+    return setup.prepare(*setup.open_data())
+
+
+def _measure(asked: Request, world: World) -> dict[str, float]:
+    """The same few batches in rounds. The first, in which libraries plan for their shapes, does not count."""
+    prepared, costs = world.from_first(partial(_prepare, asked, world)), list[Cost]()
+    numbers = list(range(_BATCHES)) * (1 + _MOST_ROUNDS)
+    with prepared.placed(world) as world:
+        trainer = prepared.trainer(world, prepared.precision)
+        utilization = Utilization(world.device, trainer.precision.dtype, world.is_first)
+        (gauges := Gauges(world.device)).pass_over_peak()
+        with closing(Steps(trainer, numbers, prepared.workers, prepared.batch)) as steps:
+            for _ in range(1 + _MOST_ROUNDS):
+                made = [steps.make(0.0) for _ in range(_BATCHES)]
+                if not all(step.result.is_finite for step in made):
+                    raise FloatingPointError("a step's loss or gradient is not finite")
+                costs += [step.cost for step in made]
+                if any(world.gather_numbers(sum(c.seconds for c in costs[_BATCHES:]) > _ENOUGH_SECONDS)[0]):
+                    break
+        metrics = Cost.total(costs[_BATCHES:]).metrics(prepared.task.size_unit, world.size)
+        return metrics | utilization.metrics(metrics["tflops"]) | gauges.read()

@@ -1,0 +1,157 @@
+"""A GPU gives what the CPU gives, for every task."""
+
+import math
+from functools import cache
+
+import pytest
+import torch
+from helpers import metric_rows, relative_error
+from mock_gpus import MockGpus
+from synthetic_runs import FAMILIES
+
+import halfstep
+from halfstep.api.launching import Request
+from halfstep.api.setup import Checked, Setup
+from halfstep.engine.parallel.world import World
+from halfstep.engine.precision import Precision
+from halfstep.kernels import native
+from halfstep.kernels.layout import PackedLayout
+from halfstep.kernels.norm import gate
+
+
+def first_step(tiny, family, device, precision="fp32", seen=None):
+    """Its loss and its gradient."""
+    config, overrides, flags = tiny(family)
+    setup = Setup(
+        Request.of(config, overrides, flags | {"device": device}), World(), Checked(), resumes=False
+    )
+    prepared = setup.prepare(*setup.open_data())
+    with prepared.placed(World()) as world, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("halfstep.nn.quantizer.gumbel_noise", torch.zeros_like)
+        trainer, feed = prepared.trainer(world, Precision(precision, "")), prepared.task.train
+        assert all(weight.device.type == device for weight in trainer.weights.values())
+        trainer.loss_scale.value = min(trainer.loss_scale.value, 16)  # so that the step is made only once
+        if seen is not None:
+            seen.clear()
+        result = trainer.step([feed.load(draw) for draw in feed.plan.step(0)], 0.001)
+        return result.loss, torch.cat([weight.grad.flatten() for weight in trainer.weights.values()])
+
+
+@cache
+def on_the_cpu(tiny, family):
+    return first_step(tiny, family, "cpu")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_step(gpu, tiny, family, precision):
+    expected_loss, expected_gradient = on_the_cpu(tiny, family)
+    with gpu.installed():
+        loss, gradient = first_step(tiny, family, "cuda", precision, gpu.seen)
+        if gpu.seen:
+            assert (gpu.seen["reads"], gpu.seen["waits"], gpu.seen["unfused attention"]) == (1, 0, 0)
+            assert "gpt" in family or not gpu.seen["cuDNN attention"]
+        gradient = gradient.cpu()
+    # A real GPU's fp32 is TF32, which is as exact as fp16. Rounding can also change a quantizer's choice.
+    tolerance = 0.15 if precision == "bf16" else 1e-4 if precision == "fp32" and gpu.seen else 0.05
+    tolerance = 0.5 if family == "pretraining" and tolerance > 1e-4 else tolerance
+    assert loss == pytest.approx(expected_loss, rel=tolerance / 5)
+    assert relative_error(gradient, expected_gradient) < tolerance
+
+
+RUNS = {
+    "quartznet": ("fp16", ["model.encoder.blocks.1.dropout=0.1"]),
+    "conformer": ("bf16", ["model.encoder.attention_dropout=0.1", "model.loss_per=utterance_token"]),
+    "wav2vec2": ("fp32", []),
+    "pretraining": ("bf16", ["objective.channel_masks={share: 0.2, length: 2}"]),
+    "punctuation": ("fp16", ["model.encoder.dropout=0.1"]),
+    "rotary-gpt": ("bf16", ["model.dropout=0.1", "trainer.recompute={}", "data.val.limit_batches=2"]),
+}
+
+
+def outputs(family, model, data):
+    if family == "punctuation":
+        assert len(model.punctuate("one two three").split()) == 3
+        return torch.tensor(list(model.evaluate(data)["support"].values()))
+    if family == "rotary-gpt":
+        completions = model.generate(["a", "bcd"], 3, top_k=5, top_p=0.9, seed=0)
+        assert all(completion.tokens for completion in completions)
+        return model.logits("abcde").float().cpu()
+    assert [each.error for each in model.transcribe(data)] == [None] * 8
+    return model.log_probs(data.with_suffix(".wav"))
+
+
+@pytest.mark.parametrize("family", RUNS)
+def test_train_validate_resume_and_infer(gpu, tiny, tmp_path, family):
+    (config, overrides, flags), (precision, more) = tiny(family), RUNS[family]
+    flags |= {
+        "val": flags["train"],
+        "out": tmp_path,
+        "log_every": 1,
+        "precision": precision,
+        "profile_step": 0,
+    }
+    with gpu.installed():
+        for steps in (1, 2):
+            run = halfstep.train(config, overrides + more, **flags | {"device": "cuda", "max_steps": steps})
+    rows = metric_rows(run.folder)
+    assert [(row["step"], row["skipped_steps"]) for row in rows] == [(1, 0), (2, 0)]
+    assert math.isfinite(run.metrics["val_loss"]) and rows[1]["peak_memory_bytes"] > 0
+    if family == "pretraining":
+        return
+    expected = outputs(family, halfstep.load(run.model, device="cpu"), flags["train"])
+    with gpu.installed():
+        if gpu.seen:
+            gpu.seen.clear()
+        found = outputs(family, halfstep.load(run.model, device="cuda", precision=precision), flags["train"])
+    assert relative_error(found, expected) < 0.03
+    assert gpu.seen is None or (gpu.seen["cuda:0"] and not gpu.seen["cuDNN attention"])
+
+
+def test_profile(gpu, tiny, tmp_path):
+    config, overrides, flags = tiny("jasper")
+    with gpu.installed():
+        (run,) = halfstep.profile(config, overrides, steps=1, **flags, out=tmp_path, device="cuda")
+    assert run.tflops > 0 and run.phases["backward"] > 0
+    assert gpu.seen or any(op.flops_per_second for op in run.top_ops)  # mocks have no kernels to time
+
+
+@pytest.mark.cuda
+def test_compiled_gpt(tiny, tmp_path):
+    config, overrides, flags = tiny("rotary-gpt")
+    flags |= {"out": tmp_path, "log_every": 1, "device": "cuda", "compile": True, "profile_step": 0}
+    run = halfstep.train(config, overrides, **flags)
+    assert metric_rows(run.folder)[0]["loss"] == pytest.approx(on_the_cpu(tiny, "rotary-gpt")[0], rel=0.02)
+
+
+def test_a_gates_gradient_is_summed_exactly(gpu):
+    with gpu.installed():
+        x, gains = (
+            torch.ones(1000, 8, device="cuda").bfloat16(),
+            torch.ones(1, 8, device="cuda").requires_grad_(),
+        )
+        gate(x, PackedLayout([1000], "cuda"), lambda _: gains).sum().backward()
+        assert gains.grad.tolist() == [[1000] * 8]
+
+
+FAULTS = {
+    "one device": (PackedLayout, "on_device", lambda self, array: torch.from_numpy(array)),
+    "to a CPU kernel|to numpy": (native, "handles", lambda x: True),
+    "'cuda' generator": (torch, "zeros_like", lambda x: x.clone().normal_(generator=torch.Generator())),
+    "can't convert": (PackedLayout, "counts", lambda self, x: x.numpy()),
+    "before it has arrived": (PackedLayout, "counts", lambda self, x: x.to("cpu", non_blocking=True)),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_the_mock_refuses_what_cuda_would(tiny, monkeypatch, message):
+    monkeypatch.setattr(*FAULTS[message])
+    with MockGpus(1).installed(), pytest.raises((RuntimeError, TypeError, AssertionError), match=message):
+        first_step(tiny, "jasper", "cuda")
+
+
+def test_the_mock_sees_hidden_waits():
+    with MockGpus(1).installed() as gpus:
+        x = torch.ones(3).to("cuda", non_blocking=True)
+        assert x.sum() > 0 and x[x > 0].is_cuda and x[torch.tensor([0, 1])].is_cuda
+    assert (gpus.seen["reads"], gpus.seen["waits"]) == (2, 2)
