@@ -51,7 +51,9 @@ class CtcModelConfig(Section):
     features: Features = FeatureConfig()
     """The waveform for wav2vec 2.0, and mel features for the others."""
     encoder: EncoderConfig
+    """The network between the features and the CTC head. Its `kind` says which."""
     head_init: Initializer = "xavier_uniform"
+    """How the head's first weights are drawn."""
     loss_per: Literal["utterance", "token", "utterance_token", "batch"] = "utterance"
     """What the summed loss is divided by. `utterance_token` averages each utterance's loss per token;
     `batch` averages the sums of the micro-batches."""
@@ -76,12 +78,16 @@ class CtcModelConfig(Section):
 
 
 class VocabularyConfig(Section):
+    """The symbols that the model writes."""
+
     kind: Literal["characters", "sentencepiece"] = "characters"
+    """It follows from `labels` or `path`, if one is given."""
     labels: list[str] | None = None
     """The characters; learnt from the training text if absent."""
     path: str | None = None
     """A SentencePiece model, or a folder with `tokenizer.model`; learnt from the training text if absent."""
     algorithm: Literal["unigram", "bpe", "word"] = "unigram"
+    """How SentencePiece learns its pieces."""
     size: PositiveInt = 1024
     """The most pieces to learn; fewer if the text has too few."""
     learn: bool = False
@@ -127,11 +133,15 @@ class FreezeConfig(Section):
 
 
 class CtcConfig(TrainingConfig):
+    """A speech recogniser that is trained with the CTC loss."""
+
     task: Literal["ctc"] = "ctc"
+    """Selects this task, which is the default."""
     init: str | None = None
     """A trained model to start from. It decides the architecture and the features."""
     freeze: FreezeConfig = FreezeConfig()
     model: CtcModelConfig
+    """The network. With `init` it may be left out."""
     vocabulary: VocabularyConfig = VocabularyConfig()
     data: SpeechData = SpeechData()
     augment: AugmentConfig = AugmentConfig()

@@ -12,23 +12,36 @@ FEATURE_STYLES: dict[FeatureStyle, str] = {"old": "reflect", "new": "zeros"}
 
 
 class FeatureConfig(Section):
+    """Log-mel features."""
+
     sample_rate: PositiveInt = 16000
+    """In Hz. Recordings are converted to it."""
     window_samples: PositiveInt = 320
+    """The length of a frame."""
     hop_samples: PositiveInt = 160
+    """From one frame to the next."""
     fft_size: PositiveInt = 512
+    """At least `window_samples`."""
     window: Literal["hann", "hamming", "blackman", "bartlett", "none"] = "hann"
+    """The shape that each frame is multiplied by."""
     mels: PositiveInt = 64
+    """The number of mel bands."""
     low_hz: NonNegativeFloat = 0.0
+    """The bottom of the lowest mel band."""
     high_hz: PositiveFloat | None = None
     """The top of the highest mel band; half the sample rate if absent."""
     equal_area_filters: bool = True
     """Scale each mel filter to the same area (Slaney's normalisation)."""
     preemphasis: NonNegativeFloat = 0.97
+    """The share of the previous sample that is taken from each."""
     power: PositiveFloat = 2.0
     """The exponent of the spectrum's magnitude."""
     log: bool = True
+    """Take the logarithm of the mels."""
     log_guard: NonNegativeFloat = 2.0**-24
+    """Keeps the logarithm of silence finite."""
     log_guard_mode: Literal["add", "clamp"] = "add"
+    """Whether `log_guard` is added to the mels or is their least value."""
     normalize: Literal["per_feature", "all_features", "none"] = "per_feature"
     """Mean and deviation are taken over each clip."""
     dither: NonNegativeFloat = 1e-5

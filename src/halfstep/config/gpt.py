@@ -10,17 +10,25 @@ Activation = Literal["gelu", "gelu_tanh", "relu", "squared_relu", "swiglu", "geg
 
 
 class RotaryConfig(Section):
+    """Applies with `positions: rotary`."""
+
     share: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Of each head's channels that are rotated."""
+    """The share of each head's channels that are rotated."""
     base: PositiveFloat = 10000.0
+    """Of the rotations' wavelengths."""
     stretch: PositiveFloat = 1.0
     """Positions are divided by this, to reach further than a model was trained."""
 
 
 class GptConfig(Section):
+    """A GPT. The defaults are Megatron's, at GPT-2's smallest size."""
+
     layers: PositiveInt = 12
+    """The number of layers."""
     width: PositiveInt = 768
+    """Channels of each token."""
     heads: PositiveInt = 12
+    """Attention heads."""
     groups: PositiveInt | None = None
     """Heads of keys and values, each shared by a group of query heads; as many as `heads` if absent."""
     head_size: PositiveInt | None = None
@@ -30,18 +38,22 @@ class GptConfig(Section):
     context: PositiveInt = 1024
     """The most tokens that the model sees at once."""
     positions: Literal["learned", "rotary"] = "learned"
+    """A learnt embedding of each position, or rotated queries and keys."""
     rotary: RotaryConfig = RotaryConfig()
     norm: Literal["layer", "rms"] = "layer"
+    """LayerNorm or RMSNorm."""
     norm_eps: PositiveFloat = 1e-5
+    """Added to the variance in each norm."""
     activation: Activation = "gelu"
+    """In the feed-forward layers. Those that end in `glu` have a gate."""
     bias: bool = True
-    """In the linear layers of the blocks."""
+    """Whether the linear layers of the blocks have biases."""
     tie_embeddings: bool = True
     """The output layer uses the token embedding's weight."""
     vocabulary_multiple: PositiveInt = 128
     """The embedding is padded to a multiple of this. The spare rows are never predicted."""
     deviation: PositiveFloat = 0.02
-    """Of the first weights."""
+    """The standard deviation of the first weights."""
     scaled_init: bool = True
     """Layers that write to the residual stream start √(2 × layers) times smaller."""
     fp32_residuals: bool = True
@@ -49,7 +61,9 @@ class GptConfig(Section):
     dropout: DropoutRate = 0.0
     """On the embedding, and on what each half of a block adds to the stream."""
     attention_dropout: DropoutRate = 0.0
+    """On the attention weights."""
     activation_dropout: DropoutRate = 0.0
+    """Inside the feed-forward layers."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

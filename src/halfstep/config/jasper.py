@@ -20,24 +20,31 @@ Initializer = Literal[
 
 class JasperBlockConfig(Section):
     channels: PositiveInt
+    """The width of the block's output."""
     kernel: PositiveInt
     """An odd number of frames."""
     repeat: PositiveInt = 1
+    """How many convolutions, each with its norm, the block has."""
     stride: PositiveInt = 1
+    """Of each convolution, in frames."""
     stride_last: bool = False
     """Stride in the last repeat only, not in each."""
     dilation: PositiveInt = 1
+    """Frames from one of the kernel's taps to the next."""
     lookahead: NonNegativeInt | None = None
     """How many of the kernel's taps lie in the future; half of them if absent."""
     separable: bool = False
+    """Each convolution is a depthwise one and then a pointwise one."""
     groups: PositiveInt = 1
     """Groups of the channel-mixing convolution; channels are shuffled after it."""
     heads: PositiveInt | None = None
     """Depthwise filters that the channels share in turn; one for each channel if absent."""
     dropout: DropoutRate = 0.0
+    """After each activation."""
     residual: Literal["none", "input", "dense"] = "none"
     """`dense` also connects the inputs of the dense blocks that directly precede this one."""
     residual_merge: Literal["add", "max"] = "add"
+    """How a residual joins the block's output."""
     squeeze_excite: PositiveInt | None = None
     """The reduction ratio of a squeeze-and-excite gate over the whole clip; no gate if absent."""
 
@@ -59,13 +66,20 @@ class JasperBlockConfig(Section):
 
 
 class JasperConfig(Section):
+    """Jasper, QuartzNet or Citrinet."""
+
     kind: Literal["jasper"] = "jasper"
+    """Selects this encoder, which is the default."""
     blocks: list[JasperBlockConfig] = Field(min_length=1)
+    """In order from the input."""
     activation: Activation = "relu"
+    """Of every block."""
     norm: Literal["batch", "group", "instance", "layer"] = "batch"
+    """After each convolution."""
     norm_groups: PositiveInt | None = None
     """Groups of the `group` norm; one for each channel if absent."""
     init: Initializer = "xavier_uniform"
+    """How the first weights are drawn."""
 
     def check_widths(self, inputs: int) -> None:
         """Channels must divide evenly among groups and heads."""

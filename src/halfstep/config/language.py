@@ -58,6 +58,8 @@ class TextTrainSplit(TextSplit):
 
 
 class TextReading(Section):
+    """How files of text are read."""
+
     documents: DocumentUnit = "file"
     """What a document is in plain text. Paragraphs have blank lines between them."""
     key: str = "text"
@@ -65,9 +67,14 @@ class TextReading(Section):
 
 
 class LanguageData(Section):
+    """The text, and how it is cut into sequences."""
+
     train: TextTrainSplit = TextTrainSplit()
+    """Trained on."""
     val: TextSplit = TextSplit()
+    """Scored during training."""
     test: TextSplit = TextSplit()
+    """Scored once, after training."""
     split: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (98, 2, 0)
     """The shares of each training source for training, and for validation and test if those have none."""
     length: PositiveInt | None = None
@@ -80,6 +87,7 @@ class LanguageData(Section):
     mask_ends: bool = False
     """What follows the end of a document does not count in the loss."""
     workers: NonNegativeInt | None = None
+    """Threads that load data, in each process."""
 
     @field_validator("split")
     @classmethod
@@ -91,10 +99,14 @@ class LanguageData(Section):
 
 class LanguageOptimizerConfig(OptimizerConfig):
     decay_vectors: bool = False
+    """Whether biases and the weights of norms decay too."""
 
 
 class LanguageConfig(TrainingConfig):
+    """A language model that predicts the next token."""
+
     task: Literal["language"] = "language"
+    """Selects this task."""
     init: str | None = None
     """A GPT to go on from. It decides the architecture and the tokenizer."""
     model: GptConfig = GptConfig()
@@ -106,6 +118,7 @@ class LanguageConfig(TrainingConfig):
     """Train the blocks through `torch.compile`."""
     data: LanguageData = LanguageData()
     optimizer: LanguageOptimizerConfig = LanguageOptimizerConfig()
+    """As for every task, but with another default."""
 
     flag_keys = {  # noqa: RUF012
         "data.train.manifests": "data.train.sources",

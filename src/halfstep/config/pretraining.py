@@ -12,6 +12,8 @@ from halfstep.config.wav2vec2 import QuantizerConfig, Wav2Vec2Config, WaveformCo
 
 
 class PretrainingModelConfig(Section):
+    """The encoder, and what makes its targets."""
+
     features: WaveformConfig = WaveformConfig()
     encoder: Wav2Vec2Config = Wav2Vec2Config()
     quantizer: QuantizerConfig | None = QuantizerConfig()
@@ -19,7 +21,7 @@ class PretrainingModelConfig(Section):
     share_quantizer: bool = False
     """The encoder's `input_quantizer` serves in place of `quantizer`."""
     final_width: PositiveInt = 256
-    """In which predictions and targets are compared."""
+    """The width in which predictions and targets are compared."""
     target_glu: bool = False
     """Pass the targets through a gated linear unit."""
     target_dropout: DropoutRate = 0.1
@@ -47,12 +49,15 @@ class SpanConfig(Section):
     share: Probability = 0.0
     """What the spans would cover if none overlapped."""
     length: PositiveInt = 10
+    """Of a span, in frames or channels."""
     distribution: Literal["fixed", "uniform", "normal", "poisson"] = "fixed"
     """Of the lengths. `uniform` is from `shortest` to twice `length`; the others have it as their mean."""
     shortest: NonNegativeInt = 0
+    """The least length under `uniform`."""
     deviation: NonNegativeFloat = 0.0
-    """Of `normal`."""
+    """Of the lengths under `normal`."""
     overlap: bool = True
+    """Whether spans may overlap."""
     gap: NonNegativeInt = 1
     """The least that lies between two spans, without `overlap`."""
 
@@ -68,15 +73,18 @@ class SpanConfig(Section):
 
 class TimeSpanConfig(SpanConfig):
     share: Annotated[float, Field(gt=0, le=1)] = 0.65
+    """What the spans would cover if none overlapped."""
 
 
 class NegativesConfig(Section):
     """How many wrong answers each masked frame gets from each source."""
 
     same_clip: NonNegativeInt = 100
+    """From the frame's own clip."""
     any_clip: NonNegativeInt = 0
     """From the whole micro-batch."""
     codebook: NonNegativeInt = 0
+    """From the quantizer's codes."""
     unmasked_too: bool = False
     """Draw from all frames, and not only from the masked ones."""
 
@@ -91,7 +99,9 @@ class GumbelConfig(Section):
     """The quantizers' temperature."""
 
     start: PositiveFloat = 2.0
+    """At the first step."""
     end: PositiveFloat = 0.5
+    """The lowest that it gets."""
     decay: Annotated[float, Field(gt=0, le=1)] = 0.999995
     """Its factor for each step."""
 
@@ -100,30 +110,41 @@ class GumbelConfig(Section):
 
 
 class ObjectiveConfig(Section):
+    """The masks, the negatives and the terms of the loss."""
+
     time_masks: TimeSpanConfig = TimeSpanConfig()
+    """The frames that are hidden and must be picked out."""
     channel_masks: SpanConfig = SpanConfig()
+    """The channels that are silenced."""
     negatives: NegativesConfig = NegativesConfig()
     gumbel: GumbelConfig = GumbelConfig()
     similarity_temperature: PositiveFloat = 0.1
     """Cosine similarities are divided by this."""
     diversity_weight: NonNegativeFloat = 0.1
+    """In the loss, of the share of the codebook that is unused."""
     feature_weight: NonNegativeFloat = 0.0
-    """Of the mean square of the extractor's output."""
+    """In the loss, of the mean square of the extractor's output."""
 
 
 class PretrainingData(SpeechData):
+    """The recordings, which need no text, and their batches."""
+
     crop_seconds: PositiveFloat | None = None
     """Of a longer clip a stretch this long is taken: a new one in each epoch, a fixed one in validation."""
 
 
 class PretrainingConfig(TrainingConfig):
+    """wav2vec 2.0, learning from audio without text."""
+
     task: Literal["pretraining"] = "pretraining"
+    """Selects this task."""
     init: str | None = None
     """A wav2vec 2.0 model to go on from. It decides the architecture."""
     model: PretrainingModelConfig = PretrainingModelConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     data: PretrainingData = PretrainingData()
     augment: AugmentConfig = AugmentConfig()
+    """Random changes to the training clips, but no `masks`: those are in `objective`."""
 
     flag_keys = dict.fromkeys(["vocabulary.learn", "model.features.edges"])
 

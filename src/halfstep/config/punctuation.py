@@ -47,6 +47,8 @@ Paths = Annotated[list[str], BeforeValidator(_as_list)]
 
 
 class LabelConfig(Section):
+    """The marks that are learnt, and their weights."""
+
     marks: Marks | None = None
     """If absent, those of the label files, or the commas, periods and question marks of the text."""
     weights: Annotated[dict[str, PositiveFloat], BeforeValidator(_named)] | Literal["balanced"] = Field(
@@ -88,13 +90,15 @@ class WindowConfig(Section):
 
 class TextSplit(Section):
     files: Paths = Field(default_factory=list)
+    """Punctuated text, NeMo's text files, or tables with a word and its label in each line."""
     label_files: Paths = Field(default_factory=list)
     """One for each of `files`, where they are not named text_* and labels_*."""
     batch_tokens: PositiveInt | None = 2048
-    """The most in a micro-batch."""
+    """The most tokens in a micro-batch."""
     batch_size: PositiveInt | None = None
     """The most lines in a micro-batch. A line that is longer than a window counts for each of its parts."""
     max_lines: PositiveInt | None = None
+    """Use only this many lines, from the start."""
     limit_batches: NonNegativeInt | Probability | None = None
     """Batches for each device in an epoch if a whole number, else the share of the epoch."""
 
@@ -109,6 +113,7 @@ class TextSplit(Section):
 
 class TrainTextSplit(TextSplit):
     shuffle: bool = True
+    """Take the lines in a new order in each epoch."""
     join: Probability = 0.0
     """The share of a micro-batch's sentences that are run together, so that their ends must be found."""
     repeat: Annotated[dict[str, PositiveInt], BeforeValidator(_named)] = Field(default_factory=dict)
@@ -116,22 +121,32 @@ class TrainTextSplit(TextSplit):
 
 
 class TextData(Section):
+    """The text, and its batches."""
+
     train: TrainTextSplit = TrainTextSplit()
+    """Trained on."""
     val: TextSplit = TextSplit()
+    """Scored during training."""
     test: TextSplit = TextSplit()
     """Scored once, after training."""
     hold_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of the training words, from their end, to validate on when `val` has no file."""
     workers: NonNegativeInt | None = None
+    """Threads that load data, in each process."""
 
 
 class TokenizerConfig(Section):
+    """The tokenizer."""
+
     path: str | None = None
     """Without `init`: a tokenizer's file, folder or Hugging Face name. If absent, one is learnt."""
 
 
 class FrozenParts(Section):
+    """What keeps the values that it has in the run's `init`."""
+
     embeddings: bool = False
+    """The encoder's embeddings."""
     layers: NonNegativeInt | Probability = 0
     """The lowest ones, with the embeddings: so many if a whole number, else that share."""
 
@@ -140,7 +155,10 @@ class FrozenParts(Section):
 
 
 class PunctuationConfig(TrainingConfig):
+    """A model that adds punctuation and capitals to text."""
+
     task: Literal["punctuation"] = "punctuation"
+    """Selects this task."""
     init: str | None = None
     """An encoder or a punctuation model. It decides the architecture, but fewer layers may be asked for."""
     model: PunctuationModelConfig = PunctuationModelConfig()

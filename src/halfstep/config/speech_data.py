@@ -18,6 +18,7 @@ from halfstep.messages import counted
 
 class SpeechSplit(Section):
     manifests: list[str] = Field(default_factory=list)
+    """JSON-lines manifests, or patterns of them."""
     tars: list[str] = Field(default_factory=list)
     """The archives that hold the manifests' audio, unless they lie beside a tarred manifest."""
     batch_size: PositiveInt | None = 32
@@ -27,7 +28,9 @@ class SpeechSplit(Section):
     quadratic_seconds: PositiveFloat | None = None
     """A clip of d seconds counts as d + d² / this towards `batch_seconds`, to allow for attention."""
     min_duration: NonNegativeFloat | None = None
+    """Leave out clips shorter than this many seconds."""
     max_duration: PositiveFloat | None = None
+    """Leave out clips longer than this many seconds."""
     max_clips: PositiveInt | None = None
     """Use only the first clips that pass the duration limits."""
     trim_silence: bool = False
@@ -58,12 +61,13 @@ class SpeechSplit(Section):
 
 class TrainSplit(SpeechSplit):
     shuffle: bool = True
+    """Take the clips in a new order in each epoch."""
     drop_last: bool = False
     """Leave out an epoch's short last micro-batch; with `global_batch`, its short last step."""
     global_batch: PositiveInt | None = None
     """Utterances in a step, whatever the batch size, `trainer.devices` and `trainer.accumulate`."""
     global_batch_seconds: PositiveFloat | None = None
-    """The same in seconds of audio, which a step meets to within a clip."""
+    """In place of `global_batch`: seconds of audio in a step, which it meets to within a clip."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -97,8 +101,12 @@ class TrainSplit(SpeechSplit):
 
 
 class SpeechData(Section):
+    """The recordings, and their batches."""
+
     train: TrainSplit = TrainSplit()
+    """Trained on."""
     val: SpeechSplit = SpeechSplit()
+    """Scored during training."""
     test: SpeechSplit = SpeechSplit()
     """Scored once, after training."""
     hold_out: Annotated[float, Field(ge=0, lt=1)] = 0.0

@@ -17,15 +17,20 @@ class WaveformConfig(Section):
     hop_samples: ClassVar[int] = 1
 
     kind: Literal["waveform"] = "waveform"
+    """Selects this input. It follows from a wav2vec2 encoder."""
     sample_rate: PositiveInt = 16000
+    """In Hz. Recordings are converted to it."""
     normalize: bool = True
     """Give each clip a mean of 0 and a variance of 1."""
 
 
 class ExtractorLayerConfig(Section):
     channels: PositiveInt = 512
+    """The width of its output."""
     kernel: PositiveInt
+    """How many inputs an output sees."""
     stride: PositiveInt
+    """Inputs from one output to the next."""
 
 
 def span_of(layers: Sequence[ExtractorLayerConfig]) -> tuple[int, int]:
@@ -44,9 +49,11 @@ class ExtractorConfig(Section):
     layers: list[ExtractorLayerConfig] = Field(
         [ExtractorLayerConfig(kernel=kernel, stride=stride) for kernel, stride in _BASE_LAYERS], min_length=1
     )
+    """In order from the input. By default, kernels of 10, 3, 3, 3, 3, 2, 2, with a stride of 5 and then 2."""
     norm: Literal["group", "layer"] = "group"
     """`group`: each channel of the first layer, over the clip. `layer`: each frame of every layer."""
     bias: bool = False
+    """Whether the convolutions have biases."""
     gradient_scale: NonNegativeFloat = 1.0
     """Multiplies the extractor's gradients. With 0 it is frozen."""
 
@@ -55,8 +62,9 @@ class QuantizerConfig(Section):
     """A frame becomes one code from each group, and then their vectors, joined."""
 
     groups: PositiveInt = 2
+    """Codebooks. They must divide `width`."""
     codes: PositiveInt = 320
-    """In each group."""
+    """Codes in each group."""
     width: PositiveInt = 256
     """Of the joined vectors."""
 
@@ -70,16 +78,21 @@ class QuantizerConfig(Section):
 
 
 class Wav2Vec2Config(TransformerConfig):
+    """wav2vec 2.0. The defaults are those of the paper's base model."""
+
     kind: Literal["wav2vec2"] = "wav2vec2"
+    """Selects this encoder."""
     extractor: ExtractorConfig = ExtractorConfig()
     input_quantizer: QuantizerConfig | None = None
     """Gives the Transformer quantized latents."""
     position_kernel: PositiveInt = 128
+    """Frames that the convolution which gives positions sees."""
     position_groups: PositiveInt = 16
+    """That convolution's groups. They must divide `width`."""
     input_dropout: DropoutRate = 0.1
     """On the projected latents, or on those that go into `input_quantizer`."""
     position_dropout: DropoutRate = 0.1
-    """On their sum with the positions."""
+    """On the sum of the latents and their positions."""
     output_dropout: DropoutRate = 0.0
     """On what goes to a CTC head."""
 
