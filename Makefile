@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test gpu-check lint install check-installs lock
+.PHONY: demo config-reference test gpu-check lint install check-installs lock
 
 demo: $(INSTALLED)
 	$(BIN)/halfstep demo
@@ -21,6 +21,9 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+config-reference: $(INSTALLED)
+	$(BIN)/python scripts/config_reference.py
 
 check-installs: $(INSTALLED)
 	$(BIN)/python scripts/check_installs.py
