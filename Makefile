@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo config-reference test gpu-check lint install check-installs lock
+.PHONY: demo test gpu-check lint install check-installs config-reference lock
 
 demo: $(INSTALLED)
 	$(BIN)/halfstep demo
