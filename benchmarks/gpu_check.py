@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import platform
+import re
 import signal
 import subprocess
 import sys
@@ -25,9 +26,9 @@ import torch
 from synthetic_runs import FAMILIES
 
 ROOT = Path(__file__).resolve().parents[1]
-_SECONDS = {"tests": 250, "speed": 210}
+_DEADLINES = {"speed": 210, "tests": 460}
+"""In seconds from the start."""
 _SHARE_FOR_ONE = 0.4
-_ON_TWO_GPUS = ("quartznet", "gpt")
 
 Entry = dict[str, Any]
 
@@ -75,7 +76,8 @@ def supervise(command: list[str], log: Log, seconds: float) -> None:
             with suppress(ProcessLookupError):
                 os.killpg(worker.pid, signal.SIGKILL)  # with the processes that it started
             worker.wait()
-        last_line = ["", *output.read_text(errors="replace").strip().splitlines()][-1]
+        lines = output.read_text(errors="replace").strip().splitlines() or [""]
+        last_line = ([line for line in lines if re.search(r"(Error|error|Exception):", line)] or lines)[-1]
         fault = fault or f"the process ended with status {worker.returncode}: {last_line}"
         is_stuck = log.read() == before
         for name in log.named("running") or ["start-up"] * is_stuck:
@@ -147,7 +149,8 @@ def run_speed(log: Log, on_cpu: bool) -> None:
     lacks_bf16 = not on_cpu and torch.cuda.get_device_capability()[0] < 8
     best, *others = ["fp16", "fp32"] if lacks_bf16 else ["bf16", "fp32", "fp16"]
     rows = [(family, best, 1) for family in FAMILIES]  # what matters most comes first
-    rows += [(family, best, 2) for family in _ON_TWO_GPUS if torch.cuda.device_count() > 1 and not on_cpu]
+    doubled = ["gpt"] if on_cpu else ["gpt", "quartznet"] * (torch.cuda.device_count() > 1)
+    rows += [(family, best, 2) for family in doubled]
     rows += [(family, precision, 1) for precision in others for family in FAMILIES]
     for name in log.plan([" ".join(map(str, row)) for row in rows]):
         log.write(name, "running")
@@ -243,8 +246,10 @@ def main() -> None:
             f"PyTorch {torch.__version__} {why}. `make gpu-check FLAGS=--cpu` tries the check on the CPU."
         )
     with tempfile.TemporaryDirectory(prefix="halfstep-") as folder:
-        for kind, seconds in _SECONDS.items():
-            print(f"{kind}: at most {seconds} s", file=sys.stderr)
+        began = time.time()
+        for kind, deadline in _DEADLINES.items():
+            seconds = began + deadline - time.time()
+            print(f"{kind}: at most {seconds:.0f} s", file=sys.stderr)
             log = Log(Path(folder, f"{kind}.jsonl"))
             supervise([sys.executable, __file__, "--worker", str(log.path), *sys.argv[1:]], log, seconds)
             entries[kind] = log.read()

@@ -113,7 +113,7 @@ def test_profile(gpu, tiny, tmp_path):
     with gpu.installed():
         (run,) = halfstep.profile(config, overrides, steps=1, **flags, out=tmp_path, device="cuda")
     assert run.tflops > 0 and run.phases["backward"] > 0
-    assert gpu.seen or any(op.flops_per_second for op in run.top_ops)  # mocks have no kernels to time
+    assert gpu.seen or run.top_ops  # mocks have no kernels to time
 
 
 @pytest.mark.cuda

@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -11,10 +12,13 @@ from helpers import metric_rows, relative_error
 from mock_gpus import MockGpus
 
 import halfstep
+from halfstep.api.language_slices import _open_slice
 from halfstep.api.launching import Request
 from halfstep.api.training import _train
 from halfstep.engine.parallel.joining import joined
 from halfstep.engine.parallel.place import Place
+from halfstep.engine.precision import Precision
+from halfstep.tasks.language import read_gpt
 
 LAYOUTS = {
     "copies": ("quartznet", []),
@@ -95,10 +99,19 @@ def test_transcription(two_gpus, tiny, tmp_path):
     assert two_gpus.seen is None or two_gpus.seen["cuda:1"]
 
 
-@pytest.mark.cuda(gpus=2)
-def test_sliced_generation(tiny, tmp_path):
+def test_sliced_generation(two_gpus, tiny, tmp_path):
     config, overrides, flags = tiny("rotary-gpt")
-    run = halfstep.train(config, overrides, **flags, out=tmp_path, device="cpu", profile_step=0)
-    whole, sliced = halfstep.load(run.model, device="cpu"), halfstep.load(run.model, device="cuda", devices=2)
-    assert relative_error(sliced.logits("abcde"), whole.logits("abcde")) < 0.01
-    assert sliced.generate("abc", 4, temperature=0).tokens
+    run = halfstep.train(config, overrides, **flags, out=tmp_path / "run", device="cpu", profile_step=0)
+    expected = halfstep.load(run.model, device="cpu").logits("abcde")
+
+    def check(sliced):
+        assert relative_error(sliced.logits("abcde"), expected) < 0.01
+        assert sliced.generate("abc", 3, temperature=0).tokens
+
+    def job(world):
+        check(_open_slice(partial(read_gpt, run.model), "cuda", Precision("fp32", ""), world))
+
+    if two_gpus.seen is None:
+        check(halfstep.load(run.model, device="cuda", devices=2))
+    else:
+        assert in_two_processes(two_gpus, tmp_path, job) == [0, 0]
