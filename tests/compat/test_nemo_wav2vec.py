@@ -9,7 +9,7 @@ from pretraining_kit import loss_and_gradients, task_and_batch
 import halfstep
 from halfstep.compat.configs import load_config
 from halfstep.config.document import lookup, walk
-from halfstep.config.wav2vec2 import WaveformConfig
+from halfstep.config.encoders.wav2vec2 import WaveformConfig
 from halfstep.errors import UserError
 from halfstep.models.pretraining import PretrainingNetwork
 

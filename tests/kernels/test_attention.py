@@ -4,7 +4,7 @@ from helpers import assert_all_close, relative_error, with_gradients
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from halfstep.config.conformer import AttentionContext
+from halfstep.config.encoders.conformer import AttentionContext
 from halfstep.kernels import native
 from halfstep.kernels.attention import Relative, attention
 from halfstep.kernels.layout import PackedLayout

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from halfstep.config.encoders.wav2vec2 import QuantizerConfig
 from halfstep.config.pretraining import ObjectiveConfig, SpanConfig
-from halfstep.config.wav2vec2 import QuantizerConfig
 from halfstep.nn.contrast import draw_contrast, draw_spans, fewest_frames
 
 DISTRIBUTIONS = ["fixed", "uniform", "normal", "poisson"]

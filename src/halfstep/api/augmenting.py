@@ -11,7 +11,7 @@ from torch import Tensor
 from halfstep.api.start import find_start
 from halfstep.compat.configs import load_config
 from halfstep.config.ctc import CtcConfig
-from halfstep.config.wav2vec2 import WaveformConfig
+from halfstep.config.encoders.wav2vec2 import WaveformConfig
 from halfstep.data.audio import load_audio
 from halfstep.data.augment import WaveAugmenter
 from halfstep.data.decoders import Samples

@@ -5,10 +5,10 @@ from typing import Any
 
 from halfstep.compat import nemo_conformer
 from halfstep.compat.nemo_model import LOSS_PER
-from halfstep.config.conformer import AttentionContext, ConformerConfig
 from halfstep.config.ctc import CtcModelConfig
+from halfstep.config.encoders.conformer import AttentionContext, ConformerConfig
+from halfstep.config.encoders.jasper import Initializer, JasperBlockConfig, JasperConfig
 from halfstep.config.features import FeatureConfig
-from halfstep.config.jasper import Initializer, JasperBlockConfig, JasperConfig
 
 _MODULES = "nemo.collections.asr.modules"
 
@@ -18,12 +18,14 @@ def model_sections(
 ) -> tuple[dict[str, Any], list[str]]:
     """The sections for a model whose encoder gives `width` channels, and what stands in their way."""
     features, encoder = config.features, config.encoder
-    if encoder.kind == "wav2vec2" or not isinstance(features, FeatureConfig):
+    if not isinstance(features, FeatureConfig):
         return {}, ["model.encoder: wav2vec 2.0, which halfstep exports only to .onnx"]
-    if encoder.kind == "jasper":
+    if isinstance(encoder, JasperConfig):
         section, obstacles = _jasper(encoder, features), list(_jasper_obstacles(encoder))
-    else:
+    elif isinstance(encoder, ConformerConfig):
         section, obstacles = _conformer(encoder, features), list(_conformer_obstacles(encoder))
+    else:
+        return {}, [f"model.encoder: the kind {encoder.kind}"]
     if not features.centered and features.hop_samples % 2:
         obstacles.append("model.features: an odd hop between frames that are not centred")
     obstacles += [

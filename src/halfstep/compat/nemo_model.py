@@ -8,6 +8,8 @@ from halfstep.compat.nemo_conformer import translate_conformer
 from halfstep.compat.nemo_jasper import INITIALIZERS, translate_jasper
 from halfstep.compat.nemo_translation import Block
 from halfstep.config.ctc import CtcModelConfig
+from halfstep.config.encoders.conformer import ConformerConfig
+from halfstep.config.encoders.jasper import JasperConfig
 
 LOSS_PER = {"mean_batch": "utterance", "mean_volume": "token", "mean": "utterance_token", "sum": "batch"}
 
@@ -87,11 +89,9 @@ def translate_model(model: Block, head: Block) -> Block:
 def padding_caveat(config: CtcModelConfig) -> str | None:
     """Why NeMo's outputs can differ from halfstep's for a model, if they can."""
     encoder = config.encoder
-    assert encoder.kind != "wav2vec2"
-    is_per_frame = (
-        encoder.norm == "batch" if encoder.kind == "jasper" else encoder.conv_norm in ("batch", "layer")
-    )
-    if is_per_frame:
+    if isinstance(encoder, JasperConfig) and encoder.norm == "batch":
+        return None
+    if isinstance(encoder, ConformerConfig) and encoder.conv_norm in ("batch", "layer"):
         return None
     return (
         "the model's norms average over time. NeMo counts padding in these averages and halfstep does not, "

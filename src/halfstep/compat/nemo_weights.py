@@ -6,9 +6,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from halfstep.config.conformer import ConformerConfig
+from halfstep.config.encoders.conformer import ConformerConfig
+from halfstep.config.encoders.jasper import JasperBlockConfig, JasperConfig
 from halfstep.config.features import FeatureConfig
-from halfstep.config.jasper import JasperBlockConfig, JasperConfig
 from halfstep.errors import UserError
 from halfstep.messages import listed
 from halfstep.models.ctc import CtcNetwork
@@ -121,8 +121,8 @@ def parameter_order(network: CtcNetwork, state: dict[str, Tensor]) -> list[tuple
 def _names(network: CtcNetwork) -> list[tuple[str, str]]:
     """halfstep's name for each weight, and NeMo's. NeMo lists a shared weight once for each use."""
     encoder, present = network.config.encoder, network.state_dict().keys()
-    assert encoder.kind != "wav2vec2"
-    names = _jasper_names(encoder) if encoder.kind == "jasper" else _conformer_names(encoder)
+    assert isinstance(encoder, JasperConfig | ConformerConfig)
+    names = _jasper_names(encoder) if isinstance(encoder, JasperConfig) else _conformer_names(encoder)
     return [(ours, theirs) for ours, theirs in (*_FIXED_NAMES, *names) if ours in present]
 
 

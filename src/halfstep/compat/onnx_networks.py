@@ -21,7 +21,8 @@ from halfstep.compat.onnx_layers import (
     time_conv,
     transformer,
 )
-from halfstep.config.conformer import AttentionContext
+from halfstep.config.encoders.conformer import AttentionContext
+from halfstep.errors import UserError
 from halfstep.models.bert import PunctuationNetwork
 from halfstep.models.conformer import ConformerEncoder, Convolution, FeedForward
 from halfstep.models.ctc import CtcNetwork
@@ -45,6 +46,11 @@ def speech_graph(network: CtcNetwork, order: list[int]) -> Graph:
             frames = _conformer(image, encoder)
         case Wav2Vec2Encoder():
             frames = _wav2vec2(image, encoder)
+        case _:
+            raise UserError(
+                f"halfstep has no ONNX form of the encoder kind {network.config.encoder.kind}. Use the model "
+                "folder, or export a model of another family."
+            )
     graph.part = "head"
     logits = linear(frames, network.head).op("Gather", order, axis=2)
     graph.output("log_probs", logits.op("LogSoftmax", axis=2), ["batch", "frames", len(order)])

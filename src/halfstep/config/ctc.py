@@ -1,38 +1,37 @@
 """The whole config of a run that trains a CTC speech recogniser."""
 
-from typing import Annotated, Literal, Self
+from functools import reduce
+from operator import or_
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
-from pydantic import (
-    Discriminator,
-    PositiveInt,
-    Tag,
-    model_validator,
-)
+from pydantic import Discriminator, PositiveInt, Tag, model_validator
 
 from halfstep.config.augment import AugmentConfig
-from halfstep.config.conformer import ConformerConfig
+from halfstep.config.encoders import EncoderConfig, families
+from halfstep.config.encoders.jasper import Initializer
+from halfstep.config.encoders.wav2vec2 import WaveformConfig
 from halfstep.config.features import FeatureConfig
-from halfstep.config.jasper import Initializer, JasperConfig
 from halfstep.config.section import Section
 from halfstep.config.speech_data import SpeechData
 from halfstep.config.training import TrainingConfig
-from halfstep.config.wav2vec2 import Wav2Vec2Config, WaveformConfig
 
 
 def _kind(encoder: object) -> object:
     return encoder.get("kind", "jasper") if isinstance(encoder, dict) else getattr(encoder, "kind", "jasper")
 
 
-EncoderConfig = Annotated[
-    Annotated[JasperConfig, Tag("jasper")]
-    | Annotated[ConformerConfig, Tag("conformer")]
-    | Annotated[Wav2Vec2Config, Tag("wav2vec2")],
-    Discriminator(
-        _kind,
-        custom_error_type="value_error",
-        custom_error_context={"error": "its kind must be jasper, conformer or wav2vec2"},
-    ),
-]
+def _one_of_the_families() -> object:
+    tagged = {kind: Annotated[family, Tag(kind)] for kind, family in families().items()}
+    *others, last = tagged
+    text = f"its kind must be {', '.join(others)} or {last}"
+    choice = Discriminator(_kind, custom_error_type="value_error", custom_error_context={"error": text})
+    return Annotated[reduce(or_, tagged.values()), choice]
+
+
+if TYPE_CHECKING:
+    AnyEncoder = EncoderConfig
+else:
+    AnyEncoder = _one_of_the_families()
 
 
 def _is_waveform(features: object) -> bool:
@@ -50,7 +49,7 @@ class CtcModelConfig(Section):
 
     features: Features = FeatureConfig()
     """The waveform for wav2vec 2.0, and mel features for the others."""
-    encoder: EncoderConfig
+    encoder: AnyEncoder
     """The network between the features and the CTC head. Its `kind` says which."""
     head_init: Initializer = "xavier_uniform"
     """How the head's first weights are drawn."""
@@ -72,8 +71,7 @@ class CtcModelConfig(Section):
     def _check(self) -> Self:
         if _is_waveform(self.features) != (self.encoder.kind == "wav2vec2"):
             raise ValueError("only a wav2vec2 encoder takes the waveform, and it takes nothing else")
-        if self.encoder.kind == "jasper":
-            self.encoder.check_widths(self.features.width)
+        self.encoder.check_widths(self.features.width)
         return self
 
 

@@ -52,7 +52,8 @@ def settle(
     for key, value in walk(asked):
         if isinstance(value, dict | list) or value == lookup(values, key):
             continue
-        if key.rpartition(".")[2] in _ADJUSTABLE or (key == "features.edges" and changes_edges):
+        section, _, name = key.rpartition(".")
+        if (name in _ADJUSTABLE and lookup(values, section)) or (key == "features.edges" and changes_edges):
             assign(values, key, value)
         elif document.has(spelling := draft.spelling(f"model.{key}")):
             # A foreign file may give the setting in other units.
@@ -155,5 +156,6 @@ def _outline(encoder: dict[str, Any]) -> str:
     """Encoders whose outlines agree have the same keys."""
     if _takes_waveform(encoder):
         return f"wav2vec 2.0 with {messages.counted(len(encoder['extractor']['layers']), 'convolution')}"
-    blocks = encoder.get("blocks")
-    return f"{messages.counted(len(blocks), 'block')} of the Jasper family" if blocks else "a Conformer"
+    if (kind := encoder["kind"]) == "jasper":
+        return f"{messages.counted(len(encoder['blocks']), 'block')} of the Jasper family"
+    return "a Conformer" if kind == "conformer" else f"an encoder of the kind {kind}"

@@ -5,10 +5,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from halfstep.config.augment import AugmentConfig, MaskConfig
+from halfstep.config.encoders.wav2vec2 import QuantizerConfig, Wav2Vec2Config, WaveformConfig
 from halfstep.config.section import DropoutRate, Probability, Section
 from halfstep.config.speech_data import SpeechData
 from halfstep.config.training import TrainingConfig
-from halfstep.config.wav2vec2 import QuantizerConfig, Wav2Vec2Config, WaveformConfig
 
 
 class PretrainingModelConfig(Section):

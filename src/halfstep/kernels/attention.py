@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from halfstep.config.conformer import AttentionContext
+from halfstep.config.encoders.conformer import AttentionContext
 from halfstep.kernels import native
 from halfstep.kernels.dropout import draw_seed, dropout
 from halfstep.kernels.layout import Layout, PackedLayout

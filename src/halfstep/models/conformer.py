@@ -4,12 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from halfstep.config.conformer import ConformerConfig
+from halfstep.config.encoders.conformer import ConformerConfig
 from halfstep.kernels.attention import Relative
 from halfstep.kernels.dropout import dropout
 from halfstep.kernels.layer_norm import Branch
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.norm import Normed, activate
+from halfstep.models.encoder import Encoder
 from halfstep.nn.attention import SelfAttention, sinusoids
 from halfstep.nn.norms import BatchNorm, GroupNorm, LayerNorm
 from halfstep.nn.subsampling import Subsampling
@@ -97,7 +98,7 @@ class ConformerLayer(nn.Module):
         )
 
 
-class ConformerEncoder(nn.Module):
+class ConformerEncoder(Encoder):
     def __init__(self, config: ConformerConfig, inputs: int) -> None:
         super().__init__()
         self.config, self.stride, self.width = (

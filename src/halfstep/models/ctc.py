@@ -8,10 +8,9 @@ from torch import Tensor, nn
 
 from halfstep.config.augment import MaskConfig
 from halfstep.config.ctc import CtcModelConfig
-from halfstep.config.wav2vec2 import WaveformConfig, span_of
+from halfstep.config.encoders.wav2vec2 import Wav2Vec2Config, WaveformConfig, span_of
 from halfstep.kernels.layout import AnyLayout, Layout, PackedLayout
-from halfstep.models.conformer import ConformerEncoder
-from halfstep.models.jasper import JasperEncoder
+from halfstep.models.encoder import build_encoder
 from halfstep.models.wav2vec2 import Wav2Vec2Encoder
 from halfstep.nn.features import MelFeatures, Waveform
 from halfstep.nn.masks import Masks, draw_masks
@@ -21,16 +20,8 @@ from halfstep.nn.weights import Linear
 def _features(config: CtcModelConfig) -> MelFeatures | Waveform:
     if not isinstance(config.features, WaveformConfig):
         return MelFeatures(config.features)
-    assert config.encoder.kind == "wav2vec2"
+    assert isinstance(config.encoder, Wav2Vec2Config)
     return Waveform(config.features, span_of(config.encoder.extractor.layers)[0])
-
-
-def _encoder(config: CtcModelConfig) -> JasperEncoder | ConformerEncoder | Wav2Vec2Encoder:
-    if config.encoder.kind == "wav2vec2":
-        return Wav2Vec2Encoder(config.encoder)
-    if config.encoder.kind == "jasper":
-        return JasperEncoder(config.encoder, config.features.width)
-    return ConformerEncoder(config.encoder, config.features.width)
 
 
 class CtcNetwork(nn.Module):
@@ -38,7 +29,7 @@ class CtcNetwork(nn.Module):
         super().__init__()
         self.config = config
         self.features = _features(config)
-        self.encoder = _encoder(config)
+        self.encoder = build_encoder(config.encoder, config.features.width)
         self.head = Linear(self.encoder.width, symbols + 1, init=config.head_init)
 
     def forward(self, wave: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from halfstep.config.jasper import JasperBlockConfig, JasperConfig
+from halfstep.config.encoders.jasper import JasperBlockConfig, JasperConfig
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.norm import ACTIVATIONS, Normed, activate, gate
+from halfstep.models.encoder import Encoder
 from halfstep.nn.norms import BatchNorm, GroupNorm
 from halfstep.nn.weights import Linear, TimeConv, module_list
 
@@ -123,7 +124,7 @@ class _Work(NamedTuple):
         return sum(by_frame) + self.for_an_utterance * len(layout)
 
 
-class JasperEncoder(nn.Module):
+class JasperEncoder(Encoder):
     def __init__(self, config: JasperConfig, inputs: int) -> None:
         super().__init__()
         blocks, sources = [], [inputs]
@@ -146,9 +147,6 @@ class JasperEncoder(nn.Module):
             dense_inputs = [layout.subsample(source, config.total_stride) for source in sources if is_dense]
             layout = layout.strided(config.total_stride)
         return x, layout
-
-    def frames_for(self, frames: int) -> int:
-        return -(-frames // self.stride)
 
     def flops(self, layout: PackedLayout) -> int:
         """Of the matrix products and convolutions in a forward pass."""

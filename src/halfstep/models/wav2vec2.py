@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from halfstep.config.wav2vec2 import Wav2Vec2Config
+from halfstep.config.encoders.wav2vec2 import Wav2Vec2Config
 from halfstep.kernels.convolution import convolve
 from halfstep.kernels.dropout import dropout
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.norm import activate, shifted
 from halfstep.kernels.prepared import Form
 from halfstep.kernels.spectral import SpectralConvolution
+from halfstep.models.encoder import Encoder
 from halfstep.nn.extractor import Extractor
 from halfstep.nn.masks import Masks
 from halfstep.nn.norms import LayerNorm
@@ -52,10 +53,10 @@ class Positions(Weighted):
         return activate([shifted(x, layout, self.bias)], layout, "gelu")
 
 
-class Wav2Vec2Encoder(nn.Module):
+class Wav2Vec2Encoder(Encoder):
     """Pre-training calls the steps of `forward` itself, as it also needs what lies between them."""
 
-    def __init__(self, config: Wav2Vec2Config) -> None:
+    def __init__(self, config: Wav2Vec2Config, inputs: int = 1) -> None:
         super().__init__()
         self.config, self.width = config, config.width
         self.extractor = Extractor(config.extractor)

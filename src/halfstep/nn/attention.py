@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from halfstep.config.conformer import AttentionContext
+from halfstep.config.encoders.conformer import AttentionContext
 from halfstep.kernels.attention import Relative, attention, visible_pairs
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.linear import linear

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from halfstep.config.conformer import AttentionContext
+from halfstep.config.encoders.conformer import AttentionContext
 from halfstep.config.gpt import GptConfig
 from halfstep.kernels import native
 from halfstep.kernels.attention import attention, varying_attention

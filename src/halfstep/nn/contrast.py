@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from halfstep.config.encoders.wav2vec2 import QuantizerConfig
 from halfstep.config.pretraining import ObjectiveConfig, SpanConfig
-from halfstep.config.wav2vec2 import QuantizerConfig
 from halfstep.nn.masks import Masks
 
 Integers = NDArray[np.int64]

@@ -6,7 +6,7 @@ from functools import cache, reduce
 import torch
 from torch import Tensor, nn
 
-from halfstep.config.wav2vec2 import ExtractorConfig, ExtractorLayerConfig, span_of
+from halfstep.config.encoders.wav2vec2 import ExtractorConfig, ExtractorLayerConfig, span_of
 from halfstep.kernels import native
 from halfstep.kernels.convolution import convolve_unpadded
 from halfstep.kernels.layout import Layout, PackedLayout

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from halfstep.config.encoders.wav2vec2 import WaveformConfig
 from halfstep.config.features import FeatureConfig
-from halfstep.config.wav2vec2 import WaveformConfig
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.norm import moments
 from halfstep.kernels.spacing import to_device

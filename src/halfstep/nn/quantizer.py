@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from halfstep.config.wav2vec2 import QuantizerConfig
+from halfstep.config.encoders.wav2vec2 import QuantizerConfig
 from halfstep.nn.weights import Linear, Weighted
 
 _FAINTEST = -50.0

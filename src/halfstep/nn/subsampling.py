@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from halfstep.config.conformer import SubsamplingConfig
+from halfstep.config.encoders.conformer import SubsamplingConfig
 from halfstep.kernels import stem
 from halfstep.kernels.layout import Layout, PackedLayout, round_size
 from halfstep.kernels.linear import linear

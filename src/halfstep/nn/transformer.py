@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from halfstep.config.conformer import AttentionContext
+from halfstep.config.encoders.conformer import AttentionContext
 from halfstep.config.transformer import TransformerConfig
 from halfstep.kernels.layer_norm import Branch
 from halfstep.kernels.layout import Layout, PackedLayout

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from halfstep.config.jasper import Initializer
+from halfstep.config.encoders.jasper import Initializer
 from halfstep.kernels import native
 from halfstep.kernels.convolution import convolve
 from halfstep.kernels.layer_norm import Branch

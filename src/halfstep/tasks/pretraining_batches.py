@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halfstep.config.encoders.wav2vec2 import span_of
 from halfstep.config.pretraining import PretrainingConfig
-from halfstep.config.wav2vec2 import span_of
 from halfstep.data.augment import WaveAugmenter
 from halfstep.data.clips import Clips
 from halfstep.data.plan import Draw

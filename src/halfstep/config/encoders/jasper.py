@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from halfstep.config.encoders import EncoderConfig
 from halfstep.config.section import DropoutRate, Section
 
 Activation = Literal["identity", "relu", "hardtanh", "selu", "silu", "gelu"]
@@ -65,7 +66,7 @@ class JasperBlockConfig(Section):
         return self
 
 
-class JasperConfig(Section):
+class JasperConfig(EncoderConfig):
     """Jasper, QuartzNet or Citrinet."""
 
     kind: Literal["jasper"] = "jasper"

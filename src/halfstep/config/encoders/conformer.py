@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
+from halfstep.config.encoders import EncoderConfig
 from halfstep.config.section import DropoutRate, Section
 
 
@@ -31,7 +32,7 @@ class AttentionContext(Section):
     """Frames in a chunk."""
 
 
-class ConformerConfig(Section):
+class ConformerConfig(EncoderConfig):
     """Conformer or FastConformer."""
 
     kind: Literal["conformer"] = "conformer"

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
+from halfstep.config.encoders import EncoderConfig
 from halfstep.config.section import DropoutRate, Section
 from halfstep.config.transformer import TransformerConfig
 
@@ -77,7 +78,7 @@ class QuantizerConfig(Section):
         return self
 
 
-class Wav2Vec2Config(TransformerConfig):
+class Wav2Vec2Config(TransformerConfig, EncoderConfig):
     """wav2vec 2.0. The defaults are those of the paper's base model."""
 
     kind: Literal["wav2vec2"] = "wav2vec2"
