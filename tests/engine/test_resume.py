@@ -150,3 +150,10 @@ def test_scores_on_other_validation_data_do_not_compete(train, tones):
     train("output={monitor: val_loss, mode: max}", max_steps=1)
     run = train("output={monitor: val_loss, mode: max}", val=tones / "train.json", max_steps=5)
     assert (run.folder / "checkpoints/best").resolve().name == "step-00000005"
+
+
+@pytest.mark.parametrize("other", ["data.val.batch_size=3", "trainer.sync_batchnorm=true"])
+def test_a_setting_that_only_mentions_batches_does_not_give_up_the_global_batch(train, other, said):
+    began = train("trainer.devices=2", max_steps=1)
+    assert train("trainer.devices=1", other, max_steps=2).global_batch == began.global_batch == 8
+    assert "keeps the global batch" in said.text

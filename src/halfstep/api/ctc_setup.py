@@ -6,31 +6,28 @@ from torch import Tensor, nn
 from halfstep.api.ctc_loading import read_model
 from halfstep.api.flags import RunFlags
 from halfstep.api.resuming import Origin
+from halfstep.api.speech_setup import SpeechSetup
 from halfstep.api.start import find_start
 from halfstep.compat.configs import LoadedConfig
 from halfstep.compat.nemo_resume import read_training_state
 from halfstep.config.ctc import CtcConfig
 from halfstep.data.vocabulary import Vocabulary
 from halfstep.errors import UserError
-from halfstep.messages import counted, note, warn
+from halfstep.messages import counted, note
 from halfstep.nn.weights import initialize
-from halfstep.observe.advice import BatchSetting
 from halfstep.tasks.ctc import CtcTask
 from halfstep.tasks.fine_tuning import Start, freeze
 from halfstep.tasks.folder import fill
 from halfstep.tasks.speech_data import network_without_data, open_corpus
 
 
-class CtcSetup:
+class CtcSetup(SpeechSetup):
+    config: CtcConfig
+
     def __init__(self, loaded: LoadedConfig, origin: Origin, flags: RunFlags) -> None:
         self._origin = origin
         config, self._start = find_start(loaded, origin.checkpoint, flags)
-        if origin.checkpoint and config.init != (began_with := origin.progress.settings.get("init")):
-            warn(
-                f"{origin.folder.path} goes on from its checkpoint, not from {config.init}. To start from "
-                "that, give another --out."
-            )
-            config = config.model_copy(update={"init": began_with})
+        config = origin.with_first_init(config)
         if foreign := origin.foreign_checkpoint:
             self._start = Start(
                 *read_model(foreign, None, None, needs_tokenizer=not config.vocabulary.is_given)
@@ -40,27 +37,8 @@ class CtcSetup:
                 "--sync-batchnorm needs every device to run every layer, which "
                 f"{config.spelling('model.encoder.layer_drop')} prevents. Do without one of them."
             )
-        self.config: CtcConfig = config
+        self.config = config
         self.metric_names = CtcTask.metric_names_for(config)
-
-    @property
-    def has_data(self) -> bool:
-        return bool(self.config.data.train.manifests)
-
-    @property
-    def workers(self) -> int | None:
-        return self.config.data.workers
-
-    def global_batch(self) -> tuple[int | None, str]:
-        split, trainer = self.config.data.train, self.config.trainer
-        layout = trainer.devices, trainer.accumulate
-        return split.global_utterances(*layout), split.describe_batch(*layout)
-
-    def batch_setting(self) -> BatchSetting:
-        split = self.config.data.train
-        if split.batch_seconds:
-            return BatchSetting(f"{self.config.spelling('data.train.batch_seconds')}=", split.batch_seconds)
-        return BatchSetting("--batch-size ", split.batch_size or 1)
 
     def model_without_data(self) -> nn.Module:
         return network_without_data(self.config, self._kept_vocabulary())

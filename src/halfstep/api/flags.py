@@ -4,12 +4,11 @@ import os
 from pathlib import Path
 from typing import Any, TypedDict
 
-from halfstep.compat.nemo_data import manifest_list
 from halfstep.config.features import FEATURE_STYLES, FeatureStyle
 from halfstep.config.training import DeviceName, PrecisionName
-from halfstep.config.validation import one_of
+from halfstep.config.validation import check_count, one_of
+from halfstep.data.patterns import split_at_commas
 from halfstep.data.sources import Source, Sources, as_list
-from halfstep.errors import UserError
 
 
 class RunFlags(TypedDict, total=False):
@@ -78,8 +77,7 @@ def settings_from(flags: RunFlags) -> dict[str, Any]:
         )
     given: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
     for name, least in _LEAST.items():
-        if not isinstance(value := given.get(name, least), int) or value < least:
-            raise UserError(f"{name} is {value!r}; it must be a whole number, {least} or more.")
+        check_count(name, given.get(name), least)
     for name in given.keys() & {"train", "val"}:
         given[name] = [path for paths in as_list(given[name]) for path in split_paths(paths)]
     if "init" in given:
@@ -91,8 +89,8 @@ def settings_from(flags: RunFlags) -> dict[str, Any]:
 
 
 def split_paths(paths: str) -> list[str]:
-    """NeMo's users name several manifests with commas between them."""
-    return [paths] if Path(paths).exists() else manifest_list(paths) or [paths]
+    """Several files may be named with commas between them."""
+    return [paths] if Path(paths).exists() else split_at_commas(paths) or [paths]
 
 
 def out_folder(flags: RunFlags) -> Path | None:

@@ -4,7 +4,7 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +13,6 @@ from halfstep.api.finding import find_model
 from halfstep.api.flags import RunFlags
 from halfstep.api.language_loading import read_trained, require_tokenizer
 from halfstep.api.resuming import Origin
-from halfstep.api.start import refuse_other_task
 from halfstep.compat.configs import LoadedConfig
 from halfstep.compat.named_tokenizers import find_tokenizer, means_characters
 from halfstep.config.gpt import GptConfig
@@ -25,7 +24,7 @@ from halfstep.data.tokenizing import learn_characters
 from halfstep.engine.parallel.split_model import Values
 from halfstep.engine.precision import choose_device
 from halfstep.errors import UserError
-from halfstep.messages import counted, listed, note, say, warn
+from halfstep.messages import counted, listed, note, warn
 from halfstep.models.gpt_weights import Drawn, filled, without_values
 from halfstep.observe.advice import BatchSetting
 from halfstep.tasks.language import LanguageTask, read_gpt
@@ -41,43 +40,32 @@ class LanguageSetup:
     metric_names = LanguageTask.metric_names
 
     def __init__(self, loaded: LoadedConfig, origin: Origin, flags: RunFlags) -> None:
-        config, self._origin = loaded.config, origin
+        config = loaded.config
         assert isinstance(config, LanguageConfig)
-        if named := flags.get("tokenizer"):
-            config = config.model_copy(update={"tokenizer": os.fspath(named)})
-        self.config: LanguageConfig = config
         if origin.foreign_checkpoint:
-            self.read_foreign_state(None)
-        refuse_other_task(origin.checkpoint, config.task)
-        self._start, earlier = (
-            read_gpt(origin.checkpoint) if origin.checkpoint else None,
-            origin.progress.settings,
-        )
-        if self._start and config.tokenizer and config.tokenizer != earlier.get("tokenizer"):
+            raise UserError(
+                f"halfstep cannot go on from {origin.foreign_checkpoint}: it does not read Megatron's "
+                f"checkpoints. Set {config.spelling('output.resume_from')} to one of its own runs, or give a "
+                "GPT-2 of Hugging Face's as --init."
+            )
+        if named := flags.get("tokenizer"):
+            config = config.with_value("tokenizer", os.fspath(named))
+        self._start = read_gpt(origin.checkpoint) if origin.checkpoint else None
+        if self._start and config.tokenizer and config.tokenizer != origin.progress.settings.get("tokenizer"):
             require_tokenizer(config.tokenizer, self._start.tokenizer, origin.folder.path)
-        if config.init and not self._start:
-            self._start = read_trained(find_model(config.init), config.init, config.tokenizer)
-            say(f"starting from the weights of {config.init}, with a new optimizer and schedule")
-        if config.init and self._start:
+        if config.init:
+            self._start = self._start or read_trained(find_model(config.init), config.init, config.tokenizer)
             config = _settled(config, self._start.config)
-        if origin.checkpoint and config.init != earlier.get("init"):
-            warn(f"{origin.folder.path} goes on from its checkpoint. For {config.init}, give another --out.")
-            config = config.model_copy(update={"init": earlier.get("init")})
-        self.config = _within_context(config)
+        self.config = _within_context(origin.with_first_init(config))
         if config.compile and choose_device(config.trainer.device).type == "cpu":
-            if not shutil.which(
-                compiler := os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
-            ):
+            compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+            if not shutil.which(compiler):
                 raise UserError(f"--compile needs the C++ compiler {compiler}. Install it, or set CXX.")
             note("the first step compiles the model. On a CPU the tuned kernels are often faster than that")
 
     @property
     def has_data(self) -> bool:
         return bool(self.config.data.train.sources)
-
-    @property
-    def workers(self) -> int | None:
-        return self.config.data.workers
 
     def global_batch(self) -> tuple[int, str]:
         config, size = self.config, self.config.data.train.batch_size
@@ -128,13 +116,6 @@ class LanguageSetup:
             )
         return learn_characters([file for source in sources for file in source.files], self.config.data.text)
 
-    def read_foreign_state(self, task: object) -> NoReturn:
-        raise UserError(
-            f"halfstep cannot go on from {self._origin.foreign_checkpoint}: it does not read Megatron's "
-            f"checkpoints. Set {self.config.spelling('output.resume_from')} to one of its own runs, or give "
-            "a GPT-2 of Hugging Face's as --init."
-        )
-
     def values(self, task: LanguageTask) -> Values:
         start, self._start = self._start, None  # perhaps a second copy of the weights, not needed in training
         if start:
@@ -153,7 +134,7 @@ def _settled(config: LanguageConfig, trained: GptConfig) -> LanguageConfig:
     if trained.positions == "rotary":  # which hold no weights, so the context can grow
         changes["context"] = max(trained.context, asked.context if "context" in given else 0)
         if "stretch" in asked.rotary.model_fields_set:
-            changes["rotary"] = trained.rotary.model_copy(update={"stretch": asked.rotary.stretch})
+            changes["rotary"] = trained.rotary.with_value("stretch", asked.rotary.stretch)
     model = trained.model_copy(update=changes)
     differences = [
         f"{config.spelling(f'model.{name}')}: {shown(own)}, not {shown(value)}"
@@ -165,9 +146,7 @@ def _settled(config: LanguageConfig, trained: GptConfig) -> LanguageConfig:
     if differences:
         note(f"the architecture is that of {config.init}, where the config differs:{listed(differences, 8)}")
     length = config.data.length or (min(asked.context, model.context) if "context" in given else None)
-    return config.model_copy(
-        update={"model": model, "data": config.data.model_copy(update={"length": length})}
-    )
+    return config.with_value("model", model).with_value("data.length", length)
 
 
 def _within_context(config: LanguageConfig) -> LanguageConfig:
@@ -177,4 +156,4 @@ def _within_context(config: LanguageConfig) -> LanguageConfig:
         f"{config.spelling('data.length')} is {config.length:,}, beyond the model's {context:,} positions "
         f"({config.spelling('model.context')}), so sequences are cut to {context:,} tokens."
     )
-    return config.model_copy(update={"data": config.data.model_copy(update={"length": context})})
+    return config.with_value("data.length", context)

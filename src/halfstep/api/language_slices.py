@@ -4,7 +4,6 @@ import dataclasses
 import secrets
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,6 @@ from halfstep.engine.parallel.split_model import SplitModel, Values
 from halfstep.engine.parallel.team import Team
 from halfstep.engine.parallel.world import World
 from halfstep.engine.precision import Precision, choose_device
-from halfstep.errors import UserError
 from halfstep.messages import counted, note
 from halfstep.models.gpt import Gpt
 from halfstep.models.gpt_weights import prepare_for_inference, without_values
@@ -26,10 +24,8 @@ from halfstep.tasks.language_batches import TokenBatch
 from halfstep.tasks.language_model import LanguageModel
 
 
-def slices_for(network: Gpt, device: torch.device, wanted: Any) -> int:
+def slices_for(network: Gpt, device: torch.device, wanted: int) -> int:
     """As many as are wanted, or the most that the GPUs allow."""
-    if not isinstance(wanted, int) or wanted < 1:
-        raise UserError(f"devices is {wanted!r}. Give a whole number, 1 or more.")
     check_slices(wanted, "--devices", dict(network.splitting.divided))
     if device.type == "cpu" or wanted <= (found := torch.cuda.device_count()):
         return wanted

@@ -53,7 +53,7 @@ def processes_for(request: Request) -> int:
         ).config.trainer
     if trainer.device == "cpu":
         return asked or 1
-    replica = trainer.tensor_parallel * trainer.pipeline_parallel
+    replica = trainer.processes_per_replica
     if asked and asked <= gpus:
         return asked
     count = min(asked or (gpus if trainer.devices == -1 else trainer.devices * replica), gpus)

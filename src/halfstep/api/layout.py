@@ -35,7 +35,7 @@ def report_layout(
         if not stated and _seems_to_make_up_for_devices(config, document, flags):
             _warn_of_multiplied_batch(config, grid.replicas)
         else:
-            is_split = config.trainer.tensor_parallel * config.trainer.pipeline_parallel > 1
+            is_split = config.trainer.processes_per_replica > 1
             what = "replicas of the model" if is_split else "devices"
             note(
                 f"the config's {config.trainer.devices} {what} are {grid.replicas} here, taking the "

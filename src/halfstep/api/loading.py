@@ -10,7 +10,7 @@ from halfstep.api.language_loading import load_language_model
 from halfstep.api.punctuation_loading import load_punctuator
 from halfstep.config.features import FeatureStyle
 from halfstep.config.training import DeviceName
-from halfstep.config.validation import one_of
+from halfstep.config.validation import check_count, one_of
 from halfstep.data.sources import Source
 from halfstep.engine.precision import choose_device
 from halfstep.errors import UserError
@@ -42,9 +42,10 @@ def load(
     """
     chosen_device = choose_device(one_of(device, DeviceName, "device"))
     one_of(precision, InferencePrecision, "precision")
+    check_count("devices", devices)
     path = find_model(model)
     if task:
         require_kind(path, model, task)
     if not (loader := _LOADERS.get(found := task_of(path))):
         raise UserError(f"{model} is a model for the task {found}, which is unknown here. Upgrade halfstep.")
-    return loader(path, LoadOptions(model, chosen_device, devices, precision, tokenizer, feature_style))
+    return loader(path, LoadOptions(model, chosen_device, devices or 1, precision, tokenizer, feature_style))

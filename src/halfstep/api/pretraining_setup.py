@@ -1,64 +1,47 @@
 """What setting up a run means for pre-training."""
 
-from typing import NoReturn
-
 import torch
 from torch import nn
 
 from halfstep.api.flags import RunFlags
 from halfstep.api.resuming import Origin
-from halfstep.api.start import read_wav2vec2_start, refuse_other_task
+from halfstep.api.speech_setup import SpeechSetup
+from halfstep.api.start import read_wav2vec2_start
 from halfstep.compat.configs import LoadedConfig
 from halfstep.config.fine_tuning import settle_pretraining
 from halfstep.config.pretraining import PretrainingConfig
 from halfstep.errors import UserError
-from halfstep.messages import note, warn
+from halfstep.messages import note
 from halfstep.models.pretraining import PretrainingNetwork
 from halfstep.nn.weights import initialize
-from halfstep.observe.advice import BatchSetting
 from halfstep.tasks.pretraining import PretrainingTask, read_pretrained
 from halfstep.tasks.pretraining_batches import fewest_samples, keep_maskable, shortness
 from halfstep.tasks.speech_data import open_splits, with_validation
 
 
-class PretrainingSetup:
+class PretrainingSetup(SpeechSetup):
+    config: PretrainingConfig
+
     def __init__(self, loaded: LoadedConfig, origin: Origin, flags: RunFlags) -> None:
         config = loaded.config
         assert isinstance(config, PretrainingConfig)
         if flags.get("tokenizer"):
             raise UserError("--tokenizer does not apply to pre-training, which reads no text. Leave it out.")
-        self._origin, self.config = origin, config
         if origin.foreign_checkpoint:
-            self.read_foreign_state(None)
-        refuse_other_task(origin.checkpoint, config.task)
+            raise UserError(
+                f"pre-training cannot go on from {origin.foreign_checkpoint}, which halfstep did not write. "
+                f"Set {config.spelling('output.resume_from')} to one of its runs, or give a Hugging Face "
+                "model as --init."
+            )
         self._start = read_pretrained(origin.checkpoint) if origin.checkpoint else None
         if config.init:
             self._start = self._start or read_wav2vec2_start(config.init, config)
             config = settle_pretraining(config, self._start.config, loaded.document)
-        if origin.checkpoint and config.init != (began_with := origin.progress.settings.get("init")):
-            warn(f"{origin.folder.path} goes on from its checkpoint. For {config.init}, give another --out.")
-            config = config.model_copy(update={"init": began_with})
+        config = origin.with_first_init(config)
         crop = config.data.crop_seconds
         if crop and round(crop * config.model.features.sample_rate) < fewest_samples(config):
             raise UserError(f"data.crop_seconds is {crop:g}, which is {shortness(config)}. Raise it.")
         self.config, self.metric_names = config, PretrainingTask.metric_names_for(config)
-
-    @property
-    def has_data(self) -> bool:
-        return bool(self.config.data.train.manifests)
-
-    @property
-    def workers(self) -> int | None:
-        return self.config.data.workers
-
-    def global_batch(self) -> tuple[int | None, str]:
-        split, layout = self.config.data.train, (self.config.trainer.devices, self.config.trainer.accumulate)
-        return split.global_utterances(*layout), split.describe_batch(*layout)
-
-    def batch_setting(self) -> BatchSetting:
-        if seconds := self.config.data.train.batch_seconds:
-            return BatchSetting(f"{self.config.spelling('data.train.batch_seconds')}=", seconds)
-        return BatchSetting("--batch-size ", self.config.data.train.batch_size or 1)
 
     def model_without_data(self) -> nn.Module:
         return PretrainingNetwork(self.config.model)
@@ -75,13 +58,6 @@ class PretrainingSetup:
             )
         task = PretrainingTask(config, train, val, keep_maskable(test, config, "test") if test else None)
         return task, f"a frame every {1000 * task.model.encoder.stride / rate:.3g} ms"
-
-    def read_foreign_state(self, task: object) -> NoReturn:
-        raise UserError(
-            f"pre-training cannot go on from {self._origin.foreign_checkpoint}, which halfstep did not "
-            f"write. Set {self.config.spelling('output.resume_from')} to one of its runs, or give a Hugging "
-            "Face model as --init."
-        )
 
     def fill_weights(self, task: PretrainingTask, dtype: torch.dtype) -> None:
         if self._start:

@@ -18,7 +18,7 @@ from tensorboardX import SummaryWriter
 from halfstep.api.flags import RunFlags, out_folder
 from halfstep.api.launching import Request, launch
 from halfstep.api.setup import Checked, Prepared, Setup
-from halfstep.config.validation import one_of
+from halfstep.config.validation import check_count, one_of
 from halfstep.engine.checkpoints import Checkpoints, Progress
 from halfstep.engine.checkup import Checkup
 from halfstep.engine.parallel.world import World
@@ -51,8 +51,7 @@ def profile(
     kinds: list[Any] = [
         one_of(name.strip(), Literal["fp32", "bf16", "fp16", "fp64"], "compare") for name in names
     ]
-    if steps is not None and steps < 1:
-        raise UserError(f"steps is {steps}; it must be 1 or more.")
+    check_count("steps", steps)
     request = Request.of(config, overrides, {**flags, "precision": kinds[0]} if kinds else flags)
     return launch(partial(_profile, request, list(dict.fromkeys(kinds)), steps, nsight), request)
 

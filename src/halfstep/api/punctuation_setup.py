@@ -1,14 +1,11 @@
 """What setting up a run means for punctuation."""
 
-from typing import NoReturn
-
 import torch
 from torch import nn
 
 from halfstep.api.flags import RunFlags
 from halfstep.api.punctuation_start import carry_over, find_punctuation_start
 from halfstep.api.resuming import Origin
-from halfstep.api.start import refuse_other_task
 from halfstep.compat.configs import LoadedConfig
 from halfstep.config.punctuation import CAPITAL, NO_LABEL, PunctuationConfig, TextSplit
 from halfstep.data.casing import Spellings, learn_spellings, lowered
@@ -18,7 +15,7 @@ from halfstep.data.passages import Text, cut_off_end, read_text, unwrapped
 from halfstep.data.unspaced import has_unspaced_script
 from halfstep.data.word_pieces import WordPieces
 from halfstep.errors import UserError
-from halfstep.messages import counted, note, say, warn
+from halfstep.messages import counted, note, say
 from halfstep.models.bert import PunctuationNetwork
 from halfstep.nn.weights import initialize
 from halfstep.observe.advice import BatchSetting
@@ -36,16 +33,14 @@ class PunctuationSetup:
     def __init__(self, loaded: LoadedConfig, origin: Origin, flags: RunFlags) -> None:
         config = loaded.config
         assert isinstance(config, PunctuationConfig)
-        self._origin, self.config = origin, config
         if origin.foreign_checkpoint:
-            self.read_foreign_state(None)
-        refuse_other_task(origin.checkpoint, config.task)
-        if origin.checkpoint and config.init != (began_with := origin.progress.settings.get("init")):
-            warn(f"{origin.folder.path} goes on from its checkpoint. For {config.init}, give another --out.")
-            config = config.model_copy(update={"init": began_with})
+            raise UserError(
+                f"punctuation training cannot go on from {origin.foreign_checkpoint}, which halfstep did not "
+                "write. Give its .nemo file as --init."
+            )
+        self._origin, config = origin, origin.with_first_init(config)
         if flags.get("batch_size"):
-            train = config.data.train.model_copy(update={"batch_tokens": None})
-            config = config.model_copy(update={"data": config.data.model_copy(update={"train": train})})
+            config = config.with_value("data.train.batch_tokens", None)
         self.config, self._start = find_punctuation_start(
             config, loaded.document, origin.checkpoint, flags.get("tokenizer")
         )
@@ -53,10 +48,6 @@ class PunctuationSetup:
     @property
     def has_data(self) -> bool:
         return bool(self.config.data.train.files)
-
-    @property
-    def workers(self) -> int | None:
-        return self.config.data.workers
 
     def global_batch(self) -> tuple[int | None, str]:
         split, trainer = self.config.data.train, self.config.trainer
@@ -107,9 +98,8 @@ class PunctuationSetup:
                 say(f"{name}: {words} in {counted(len(passages), 'line')}")
         whole = self._model_for(splits["train"], marks)
         case = "with" if True in whole.capitals else "and the text has no"
-        return PunctuationTask(
-            config, whole, splits, scored
-        ), f"marks {' '.join(marks).strip()} {case} capitals"
+        remark = f"marks {' '.join(marks).strip()} {case} capitals"
+        return PunctuationTask(config, whole, splits, scored), remark
 
     def _read(self, name: str) -> Text:
         split: TextSplit = getattr(self.config.data, name)
@@ -157,12 +147,6 @@ class PunctuationSetup:
         knows = is_unspaced or bool(trained and trained.knows_unspaced)
         return PunctuationModel(
             network, pieces, marks, capitals, config.windows, spellings, knows_unspaced=knows
-        )
-
-    def read_foreign_state(self, task: object) -> NoReturn:
-        raise UserError(
-            f"punctuation training cannot go on from {self._origin.foreign_checkpoint}, which halfstep did "
-            "not write. Give its .nemo file as --init."
         )
 
     def fill_weights(self, task: PunctuationTask, dtype: torch.dtype) -> None:

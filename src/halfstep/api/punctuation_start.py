@@ -8,7 +8,8 @@ import torch
 
 from halfstep.api.finding import find_model, require_kind
 from halfstep.api.punctuation_loading import read_punctuation_model
-from halfstep.compat import hf_bert, hf_folder, hub
+from halfstep.compat import hf_folder, hub
+from halfstep.compat.hf_bert import read_encoder
 from halfstep.compat.hf_word_pieces import read_word_pieces
 from halfstep.config.bert import PunctuationModelConfig
 from halfstep.config.document import Document, assign, lookup, walk
@@ -17,9 +18,8 @@ from halfstep.config.validation import shown, validate
 from halfstep.data.sources import Source
 from halfstep.data.word_pieces import FEWEST_LEARNT, WordPieces
 from halfstep.errors import UserError
-from halfstep.messages import counted, listed, note, say
+from halfstep.messages import counted, listed, note
 from halfstep.models.bert import Bert
-from halfstep.tasks.folder import fill
 from halfstep.tasks.punctuation_model import TASK, PunctuationModel
 
 _ADJUSTABLE = ("dropout", "attention_dropout", "activation_dropout", "layer_drop")
@@ -43,8 +43,6 @@ def find_punctuation_start(
     if checkpoint or config.init:
         start, trained = _read_start(checkpoint or find_model(str(config.init)), config, pieces)
         model = _settled(config, trained) if config.init else config.model.model_dump()
-        if not checkpoint:
-            say(f"starting from the weights of {config.init}, with a new optimizer and schedule")
     else:
         start, model = Start(pieces), config.model.model_dump()
     if named and not config.init:
@@ -64,12 +62,8 @@ def _read_start(
         if pieces:
             note(f"{config.init} has its own tokenizer, which is used")
         return Start(whole.pieces, whole.network.encoder, whole), whole.network.config
-    settings = hf_folder.read_json(path / hf_folder.CONFIG)
-    sizes = hf_bert.encoder_config(settings, str(path / hf_folder.CONFIG))
-    fill(encoder := Bert(sizes), hf_bert.encoder_weights(hf_folder.read_weights(path), settings), path)
-    return Start(pieces or read_word_pieces(path), encoder), config.model.model_copy(
-        update={"encoder": sizes}
-    )
+    sizes, encoder = read_encoder(path)
+    return Start(pieces or read_word_pieces(path), encoder), config.model.with_value("encoder", sizes)
 
 
 def _settled(config: PunctuationConfig, trained: PunctuationModelConfig) -> dict[str, Any]:
@@ -93,7 +87,7 @@ def _checked(config: PunctuationConfig, start: Start) -> PunctuationConfig:
     encoder, freeze, spelling = config.model.encoder, config.freeze, config.spelling
     if (freeze.embeddings or freeze.layers) and not config.init:
         note("nothing is frozen, as there is no trained model to start from")
-        config = config.model_copy(update={"freeze": FrozenParts()})
+        config = config.with_value("freeze", FrozenParts())
     elif freeze.layers > encoder.layers:
         raise UserError(f"freeze.layers is {freeze.layers}, but there are only {encoder.layers}. Lower it.")
     if (needed := start.pieces.size if start.pieces else FEWEST_LEARNT) > encoder.vocabulary_size:
@@ -106,8 +100,7 @@ def _checked(config: PunctuationConfig, start: Start) -> PunctuationConfig:
     if encoder.positions < 8:
         raise UserError(f"the encoder has {counted(encoder.positions, 'position')}. It needs at least 8.")
     note(f"{spelling('windows.tokens')} is lowered to the encoder's {encoder.positions} positions")
-    changes = {"tokens": encoder.positions, "margin": None}
-    return config.model_copy(update={"windows": config.windows.model_copy(update=changes)})
+    return config.with_value("windows.tokens", encoder.positions).with_value("windows.margin", None)
 
 
 @torch.no_grad()

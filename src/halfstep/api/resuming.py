@@ -6,9 +6,11 @@ from pathlib import Path
 from halfstep.compat.nemo_manager import last_checkpoint
 from halfstep.config.training import TrainingConfig
 from halfstep.engine.checkpoints import PROGRESS, Checkpoints, Progress, read_progress
+from halfstep.engine.resume import Config
 from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import UserError
-from halfstep.messages import say
+from halfstep.messages import say, warn
+from halfstep.tasks.folder import read_description
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,23 @@ class Origin:
     @property
     def is_own(self) -> bool:
         return self.checkpoint is not None and self.checkpoint.parent == self.folder.checkpoints.folder
+
+    def refuse_other_task(self, task: str) -> None:
+        if self.checkpoint and (found := read_description(self.checkpoint).get("task")) != task:
+            raise UserError(
+                f"{self.checkpoint.parent.parent} holds a run of the task {found}, which cannot go on as "
+                f"{task}. To start from its model, give it as --init, with another --out."
+            )
+
+    def with_first_init(self, config: Config) -> Config:
+        """A run that goes on keeps the `init` that it began with."""
+        if not self.checkpoint or config.init == (began_with := self.progress.settings.get("init")):
+            return config
+        warn(
+            f"{self.folder.path} goes on from its checkpoint, not from {config.init}. To start from that, "
+            "give another --out."
+        )
+        return config.with_value("init", began_with)
 
 
 def find_origin(config: TrainingConfig, named: Origin | None) -> Origin:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from halfstep.api.layout import report_layout, stated_global_batch
 from halfstep.api.pretraining_setup import PretrainingSetup
 from halfstep.api.punctuation_setup import PunctuationSetup
 from halfstep.api.resuming import Origin, find_origin
+from halfstep.api.task_setup import ForeignSetup, SplitSetup, TaskSetup
 from halfstep.compat.configs import LoadedConfig, load_config
 from halfstep.data.prefetch import loader_threads
 from halfstep.engine.checkpoints import OPTIMIZER
@@ -25,7 +26,7 @@ from halfstep.engine.parallel.grid import Grid, check_sizes, fit_grid, split_key
 from halfstep.engine.parallel.split_model import Values
 from halfstep.engine.parallel.world import World
 from halfstep.engine.precision import Precision, choose_device, choose_precision, device_name
-from halfstep.engine.resume import compare_settings, resolve_devices
+from halfstep.engine.resume import continued
 from halfstep.engine.run_folder import RunFolder
 from halfstep.engine.split_trainer import SplitTrainer
 from halfstep.engine.trainer import Trainer
@@ -35,43 +36,6 @@ from halfstep.messages import counted, note, say, warn
 from halfstep.observe.advice import BatchSetting
 from halfstep.tasks.task import Task
 from halfstep.tasks.tensor_files import StoredTensors, read_tensors
-
-
-class TaskSetup(Protocol):
-    """The part that differs between tasks. It is made from the loaded config, the origin and the flags."""
-
-    config: Any
-    """Settled: it holds whatever the run's `init` decides."""
-    metric_names: tuple[str, ...]
-
-    @property
-    def has_data(self) -> bool: ...
-
-    @property
-    def workers(self) -> int | None: ...
-
-    def global_batch(self) -> tuple[int | None, str]:
-        """Its examples, unless that depends on the data, and how it comes about."""
-
-    def batch_setting(self) -> BatchSetting: ...
-
-    def model_without_data(self) -> nn.Module: ...
-
-    def open_task(self) -> tuple[Task[Any], str]:
-        """With checked data but no weights yet, and a few words on the model."""
-
-    def read_foreign_state(self, task: Any) -> tuple[int, dict[str, Tensor]]:
-        """The step and the optimizer's tensors in the origin's foreign checkpoint."""
-
-    def fill_weights(self, task: Any, dtype: torch.dtype) -> None: ...
-
-
-class SplitSetup(Protocol):
-    """What a task's setup adds if its model can be split. `open_task` leaves that on the meta device."""
-
-    def values(self, task: Any) -> Values:
-        """In place of `fill_weights`."""
-
 
 _TASKS: dict[str, Callable[[LoadedConfig, Origin, RunFlags], TaskSetup]] = {
     "ctc": CtcSetup,
@@ -159,10 +123,16 @@ class Setup:
         fresh = Origin(RunFolder.numbered(loaded.config, newest=False))
         self.origin = find_origin(loaded.config, named) if resumes else fresh
         self.device, progress = choose_device(loaded.config.trainer.device), self.origin.progress
+        self.origin.refuse_other_task(loaded.config.task)
         self.own = _TASKS[loaded.config.task](loaded, self.origin, flags)
-        self.config = self.own.config = resolve_devices(self.own.config, progress, self._replicas_found())
-        if self.origin.checkpoint:
-            compare_settings(self.config, progress, self.origin.checkpoint.parent.parent)
+        config, checkpoint = self.own.config, self.origin.checkpoint
+        if config.init and not (checkpoint or self.origin.foreign_checkpoint):
+            say(f"starting from the weights of {config.init}, with a new optimizer and schedule")
+        if checkpoint:
+            config = continued(config, progress, checkpoint.parent.parent)
+        if config.trainer.devices == -1:
+            config = config.with_value("trainer.devices", self._replicas_found())
+        self.config = self.own.config = config
         monitored(self.config, self.own.metric_names)
         self.precision = choose_precision(self.config.trainer.precision, self.device, kept=progress.precision)
         found.precision, (found.global_batch, how) = self.precision.name, self.own.global_batch()
@@ -179,11 +149,8 @@ class Setup:
         if self.device.type == "cpu":
             return 1
         is_launched = self.world.place is not None and self.world.place.launcher != "halfstep"
-        found, trainer = (
-            self.world.size if is_launched else torch.cuda.device_count(),
-            self.own.config.trainer,
-        )
-        return max(found // (trainer.tensor_parallel * trainer.pipeline_parallel), 1)
+        found = self.world.size if is_launched else torch.cuda.device_count()
+        return max(found // self.own.config.trainer.processes_per_replica, 1)
 
     def _batch(self) -> BatchSetting:
         is_stated = bool(stated_global_batch(self.config.model_dump()))
@@ -196,7 +163,7 @@ class Setup:
         outline.report()
         self._optimizer: dict[str, Tensor] = {}
         if origin.foreign_checkpoint:
-            origin.progress.step, self._optimizer = self.own.read_foreign_state(task)
+            origin.progress.step, self._optimizer = cast(ForeignSetup, self.own).read_foreign_state(task)
         if origin.progress.step > outline.total_steps > origin.folder.finished_step:
             source = origin.foreign_checkpoint or self.config.output.resume_from
             raise UserError(
@@ -227,7 +194,7 @@ class Setup:
             self.own.fill_weights(task, self.precision.weight_dtype)
         read = StoredTensors if values else read_tensors
         optimizer = read(checkpoint / OPTIMIZER) if checkpoint else self._optimizer
-        workers, batch = loader_threads(device_type, self.own.workers), self._batch()
+        workers, batch = loader_threads(device_type, self.config.data.workers), self._batch()
         return Prepared(
             task, outline, self.precision, device_type, workers, batch, optimizer, self.grid, values
         )

@@ -16,7 +16,7 @@ from halfstep.config.pretraining import PretrainingConfig
 from halfstep.data.sources import Source
 from halfstep.data.vocabulary import SentencePieceVocabulary
 from halfstep.errors import UserError
-from halfstep.messages import note, say
+from halfstep.messages import note
 from halfstep.models.pretraining import PretrainingNetwork
 from halfstep.nn.weights import initialize
 from halfstep.tasks.fine_tuning import Start
@@ -31,7 +31,6 @@ def find_start(
     """The settled config, and the run's own checkpoint if it has one, or else its `init`, or else nothing."""
     config, tokenizer = loaded.config, flags.get("tokenizer")
     assert isinstance(config, CtcConfig)
-    refuse_other_task(checkpoint, config.task)
     if not config.init:
         if tokenizer:
             raise UserError(
@@ -56,14 +55,12 @@ def _read_init(draft: CtcConfig, init: str, tokenizer: Source | None, edges: str
     style = next((style for style, meant in FEATURE_STYLES.items() if meant == edges), None)
     needs_tokenizer = not (draft.vocabulary.is_given or draft.vocabulary.learn)
     network, vocabulary = read_model(find_model(init), tokenizer, style, needs_tokenizer=needs_tokenizer)
-    say(f"starting from the weights of {init}, with a new optimizer and schedule")
     return Start(network, vocabulary if vocabulary.symbols else None)
 
 
 def read_wav2vec2_start(init: str, config: PretrainingConfig) -> PretrainingNetwork:
     """To go on pre-training. A model that has only the encoder gets the config's other parts, newly drawn."""
     path = find_model(init)
-    say(f"starting from the weights of {init}, with a new optimizer and schedule")
     if is_model_folder(path) and read_description(path).get("task") == config.task:
         return read_pretrained(path)
     if hf_folder.model_type(path) and (network := hf_wav2vec2.read_for_pretraining(path)):
@@ -77,11 +74,3 @@ def read_wav2vec2_start(init: str, config: PretrainingConfig) -> PretrainingNetw
     initialize(network, config.seed)
     network.encoder.load_state_dict(trained.encoder.state_dict())
     return network
-
-
-def refuse_other_task(checkpoint: Path | None, task: str) -> None:
-    if checkpoint and (found := read_description(checkpoint).get("task")) != task:
-        raise UserError(
-            f"{checkpoint.parent.parent} holds a run of the task {found}, which cannot go on as {task}. To "
-            "start from its model, give it as --init, with another --out."
-        )

@@ -17,6 +17,7 @@ from halfstep.cli.options import (
     Json,
     Model,
     Tokenizer,
+    load,
     print_json,
 )
 from halfstep.errors import UserError
@@ -48,14 +49,7 @@ def evaluate(
     """Score a model: error rates for speech, F1 for punctuation, perplexity for a language model."""
     from halfstep.api.flags import split_paths
 
-    loaded = halfstep.load(
-        model,
-        device=device or "auto",
-        devices=devices or 1,
-        precision=precision or "fp32",
-        tokenizer=tokenizer,
-        feature_style=feature_style,
-    )
+    loaded = load(model, device, devices, precision, tokenizer=tokenizer, feature_style=feature_style)
     files = [path for paths in data for path in split_paths(paths)]
     if isinstance(loaded, halfstep.Recognizer):
         scores = loaded.evaluate(files, batch_size=batch_size, channel=channel, clean_up=clean_up)
@@ -112,16 +106,10 @@ def transcribe(
         raise UserError(
             f"--out is for subtitles. Add --format srt or vtt, or send the {output_format} to a file with >."
         )
-    recognizer = halfstep.load(
-        model,
-        device=device or "auto",
-        devices=devices or 1,
-        precision=precision or "fp32",
-        tokenizer=tokenizer,
-        feature_style=feature_style,
-        task="ctc",
+    recognizer = load(
+        model, device, devices, precision, tokenizer=tokenizer, feature_style=feature_style, task="ctc"
     )
-    punctuator = punctuation and halfstep.load(punctuation, device=device or "auto", task="punctuation")
+    punctuator = punctuation and load(punctuation, device, task="punctuation")
     faults = 0
     for transcript in recognizer.iter_transcripts(audio, batch_size=batch_size, channel=channel):
         faults += transcript.error is not None
@@ -153,13 +141,7 @@ def punctuate(
     """Add punctuation and capitals to text, a line out for each line in."""
     from halfstep.data.lines import STANDARD_INPUT, read_lines
 
-    punctuator = halfstep.load(
-        model,
-        device=device or "auto",
-        devices=devices or 1,
-        precision=precision or "fp32",
-        task="punctuation",
-    )
+    punctuator = load(model, device, devices, precision, task="punctuation")
     is_typed = file == STANDARD_INPUT and sys.stdin.isatty()
     for line in punctuator.iter_punctuated(read_lines(file), batch_size=1 if is_typed else batch_size):
         print(line, flush=True)

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-import halfstep
-from halfstep.cli.options import Device, Devices, Model, Precision, Tokenizer, print_json
+from halfstep.cli.options import Device, Devices, Model, Precision, Tokenizer, load, print_json
 
 
 def generate(
@@ -33,14 +32,7 @@ def generate(
     ] = False,
 ) -> None:
     """Continue text with a language model."""
-    loaded = halfstep.load(
-        model,
-        task="language",
-        tokenizer=tokenizer,
-        precision=precision or "fp32",
-        device=device or "auto",
-        devices=devices or 1,
-    )
+    loaded = load(model, device, devices, precision, tokenizer=tokenizer, task="language")
     prompts = [sys.stdin.read() if prompt == "-" else prompt for prompt in prompts]
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
     if len(prompts) == 1 and not as_json:

@@ -1,9 +1,11 @@
-"""Options that several commands share, and the printing of results."""
+"""Options that several commands share, the loading of a model by them, and the printing of results."""
 
 import json
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
+
+import halfstep
 
 Config = Annotated[str, Argument(metavar="CONFIG", help="A recipe's name, a halfstep YAML or a NeMo YAML.")]
 Model = Annotated[
@@ -37,6 +39,14 @@ BatchSize = Annotated[int | None, Option(min=1, metavar="N", help="Utterances in
 Channel = Annotated[
     int | None, Option(min=0, metavar="N", help="The channel to use, from 0. Default: their average.")
 ]
+
+
+def load(
+    model: str, device: str | None, devices: int | None = None, precision: str | None = None, **others: Any
+) -> Any:
+    """`halfstep.load`, with its own default for each option that was not given."""
+    options = {"device": device, "devices": devices, "precision": precision, **others}
+    return halfstep.load(model, **{name: value for name, value in options.items() if value is not None})
 
 
 def print_json(value: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from halfstep import messages
 from halfstep.compat import nemo_config
-from halfstep.compat.nemo_data import manifest_list
+from halfstep.compat.nemo_inputs import manifest_list
 from halfstep.compat.nemo_translation import ONLY_AN_ANCHOR, warn_of_overridden_anchor
 from halfstep.config.document import Document, Problem, assign, overlap, walk
 from halfstep.config.interpolation import interpolate
@@ -98,5 +98,4 @@ def _with_run_length(config: TrainingConfig) -> TrainingConfig:
         f"the config sets no length for the run, so it lasts {DEFAULT_EPOCHS} epochs; "
         "set trainer.max_epochs=N or --max-steps N to change that"
     )
-    trainer = config.trainer.model_copy(update={"max_epochs": DEFAULT_EPOCHS})
-    return config.model_copy(update={"trainer": trainer})
+    return config.with_value("trainer.max_epochs", DEFAULT_EPOCHS)

@@ -2,14 +2,18 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from halfstep.compat import hf_folder
 from halfstep.config.bert import BertConfig
 from halfstep.config.document import Document, Problem
 from halfstep.config.validation import validate
+from halfstep.models.bert import Bert
+from halfstep.tasks.folder import fill
 
 _BERT: dict[str, tuple[str, object]] = {
     "vocabulary_size": ("vocab_size", 30522),
@@ -57,6 +61,13 @@ _MODULES = {
         for theirs, ours in _LAYER_PARTS.items()
     },
 }
+
+
+def read_encoder(folder: Path) -> tuple[BertConfig, Bert]:
+    settings = hf_folder.read_json(folder / hf_folder.CONFIG)
+    config = encoder_config(settings, str(folder / hf_folder.CONFIG))
+    fill(encoder := Bert(config), encoder_weights(hf_folder.read_weights(folder), settings), folder)
+    return config, encoder
 
 
 def encoder_config(settings: Mapping[str, Any], source: str) -> BertConfig:

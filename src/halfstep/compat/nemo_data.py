@@ -7,8 +7,7 @@ from pydantic import NonNegativeInt
 
 from halfstep.compat.nemo_augment import translate_augmentation
 from halfstep.compat.nemo_batches import translate_batches
-from halfstep.compat.nemo_inputs import MANIFEST_KEYS, translate_inputs
-from halfstep.compat.nemo_inputs import manifest_list as manifest_list
+from halfstep.compat.nemo_inputs import MANIFEST_KEYS, manifest_list, translate_inputs
 from halfstep.compat.nemo_translation import OFF, Block
 from halfstep.data.patterns import as_name, short_names
 

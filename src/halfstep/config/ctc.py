@@ -144,6 +144,9 @@ class CtcConfig(TrainingConfig):
     data: SpeechData = SpeechData()
     augment: AugmentConfig = AugmentConfig()
 
+    fixed_keys = ("vocabulary", "freeze")
+    harmless_keys = ("vocabulary.path",)
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.freeze.encoder or self.freeze.batch_norm or self.freeze.extractor) and not self.init:

@@ -68,10 +68,10 @@ def settle(
                 f"{draft.spelling('vocabulary.kind')} has no effect: the model's vocabulary is kept, unless "
                 "the config names another or --new-vocabulary is given"
             )
-        vocabulary = vocabulary.model_copy(update={"kind": vocabulary_kind})
+        vocabulary = vocabulary.with_value("kind", vocabulary_kind)
     freeze = draft.freeze
     if freeze.extractor is None and _takes_waveform(other):
-        freeze = freeze.model_copy(update={"extractor": True})
+        freeze = freeze.with_value("extractor", True)
     changes = {"model": values, "vocabulary": vocabulary, "schedule": schedule, "freeze": freeze}
     settled = CtcConfig(**dict(draft) | changes)
     return settled.spelled_as(draft.spellings)
@@ -110,7 +110,7 @@ def _with_real_width(draft: CtcConfig, asked: int | None, real: int | None) -> S
     if schedule.name != "noam" or not real or schedule.model_width != asked or asked == real:
         return schedule
     messages.note(f"{draft.spelling('schedule.model_width')} follows the model's width, {real}")
-    return schedule.model_copy(update={"model_width": real})
+    return schedule.with_value("model_width", real)
 
 
 def _asked_for(draft: CtcConfig, trained: dict[str, Any], document: Document) -> dict[str, Any]:

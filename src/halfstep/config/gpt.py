@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from halfstep.config.section import DropoutRate, Section
+from halfstep.config.section import DropoutRate, Section, check_divides
 
 Activation = Literal["gelu", "gelu_tanh", "relu", "squared_relu", "swiglu", "geglu", "reglu"]
 
@@ -67,10 +67,8 @@ class GptConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.head_size is None and self.width % self.heads:
-            raise ValueError(
-                f"a width of {self.width} does not divide into {self.heads} heads; change one of them"
-            )
+        if self.head_size is None:
+            check_divides(self.width, self.heads, "heads")
         if self.heads % self.group_count:
             raise ValueError(
                 f"{self.heads} heads do not divide into {self.groups} groups; change one of them"

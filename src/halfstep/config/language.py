@@ -120,6 +120,7 @@ class LanguageConfig(TrainingConfig):
     optimizer: LanguageOptimizerConfig = LanguageOptimizerConfig()
     """As for every task, but with another default."""
 
+    harmless_keys = ("compile",)
     flag_keys = {  # noqa: RUF012
         "data.train.manifests": "data.train.sources",
         "data.val.manifests": "data.val.sources",

@@ -13,7 +13,7 @@ from pydantic import (
 )
 
 from halfstep.config.bert import PunctuationModelConfig
-from halfstep.config.section import Probability, Section
+from halfstep.config.section import Paths, Probability, Section
 from halfstep.config.training import TrainingConfig
 
 CAPITAL = "capital"
@@ -38,12 +38,7 @@ def _named(table: object) -> object:
     return {names.get(key, key): value for key, value in table.items()} if isinstance(table, dict) else table
 
 
-def _as_list(paths: object) -> object:
-    return [] if paths is None else [paths] if isinstance(paths, str) else paths
-
-
 Marks = Annotated[str, BeforeValidator(_joined), AfterValidator(checked_marks)]
-Paths = Annotated[list[str], BeforeValidator(_as_list)]
 
 
 class LabelConfig(Section):
@@ -168,6 +163,8 @@ class PunctuationConfig(TrainingConfig):
     freeze: FrozenParts = FrozenParts()
     data: TextData = TextData()
 
+    fixed_keys = ("vocabulary", "freeze")
+    harmless_keys = ("vocabulary.path",)
     flag_keys = {  # noqa: RUF012
         "data.train.manifests": "data.train.files",
         "data.val.manifests": "data.val.files",

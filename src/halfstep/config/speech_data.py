@@ -8,18 +8,17 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
-from halfstep.config.section import Probability, Section
+from halfstep.config.section import Paths, Probability, Section
 from halfstep.messages import counted
 
 
 class SpeechSplit(Section):
     manifests: list[str] = Field(default_factory=list)
     """JSON-lines manifests, or patterns of them."""
-    tars: list[str] = Field(default_factory=list)
+    tars: Paths = Field(default_factory=list)
     """The archives that hold the manifests' audio, unless they lie beside a tarred manifest."""
     batch_size: PositiveInt | None = 32
     """Utterances in a micro-batch. With `batch_seconds` it is their most, and has no default."""
@@ -39,11 +38,6 @@ class SpeechSplit(Section):
     """The channel to use; all are averaged if absent."""
     limit_batches: NonNegativeInt | Probability | None = None
     """Batches for each device in an epoch if a whole number, else the share of the epoch."""
-
-    @field_validator("tars", mode="before")
-    @classmethod
-    def _as_list(cls, tars: object) -> object:
-        return [] if tars is None else [tars] if isinstance(tars, str) else tars
 
     @model_validator(mode="before")
     @classmethod

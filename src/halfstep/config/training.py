@@ -2,7 +2,7 @@
 
 import re
 from datetime import timedelta
-from typing import Annotated, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -201,6 +201,10 @@ class TrainerConfig(Section):
     progress_bar: bool = True
     """Show a progress bar."""
 
+    @property
+    def processes_per_replica(self) -> int:
+        return self.tensor_parallel * self.pipeline_parallel
+
 
 class WandbConfig(Section):
     project: str | None = None
@@ -265,6 +269,14 @@ class TrainingConfig(Section):
     trainer: TrainerConfig = TrainerConfig()
     output: OutputConfig = OutputConfig()
 
+    if TYPE_CHECKING:
+        init: str | None
+        """Each task declares it, to say what the trained model decides."""
+
+    fixed_keys: ClassVar[tuple[str, ...]] = ()
+    """The task's own settings that its saved tensors depend on, so that a resumed run cannot change them."""
+    harmless_keys: ClassVar[tuple[str, ...]] = ()
+    """Those that do not change what a resumed run learns."""
     flag_keys: ClassVar[dict[str, str | None]] = {}
     """Where the task keeps a run flag's setting under another key than CTC does; None if it has none."""
     _spellings: dict[str, str] = PrivateAttr(default_factory=dict)

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from halfstep.config.section import DropoutRate, Section
+from halfstep.config.section import DropoutRate, Section, check_divides
 
 
 class TransformerConfig(Section):
@@ -33,8 +33,5 @@ class TransformerConfig(Section):
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(
-                f"a width of {self.width} does not divide into {self.heads} heads; change one of them"
-            )
+        check_divides(self.width, self.heads, "heads")
         return self

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterator, Mapping
+from numbers import Integral
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -56,6 +57,12 @@ def one_of(value: Choice, choices: Any, name: str) -> Choice:
     if value not in get_args(choices):
         raise UserError(f"{name} is {shown(value)}; it must be one of {', '.join(get_args(choices))}.")
     return value
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    """Of an argument. None stands for its default."""
+    if value is not None and not (isinstance(value, Integral) and int(value) >= least):
+        raise UserError(f"{name} is {value!r}; it must be a whole number, {least} or more.")
 
 
 def unusable(value: Any) -> str | None:

@@ -39,7 +39,7 @@ class Outline:
         self.monitor, self.stop_monitor = monitored(config, task.metric_names)
         self.validation_period = trainer.val_every_steps or trainer.val_every_epochs * self.steps_per_epoch
         if trainer.early_stop and task.val is None:
-            raise UserError("early stopping needs validation data. Give --val MANIFEST, or switch it off.")
+            raise UserError("early stopping needs validation data. Give --val DATA, or switch it off.")
 
     def validates_after(self, step: int) -> bool:
         """`step` counts the steps that are done."""

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, TypeVar
 
-from halfstep.config.document import ABSENT, lookup, walk, within
+from halfstep.config.document import lookup, walk, within
 from halfstep.config.training import TrainingConfig
 from halfstep.config.validation import shown
 from halfstep.engine.checkpoints import Progress
@@ -15,48 +15,43 @@ from halfstep.tasks.task import Task
 
 Config = TypeVar("Config", bound=TrainingConfig)
 
-_FIXED = ("task", "model", "vocabulary", "freeze", "optimizer.name", "optimizer.amsgrad")
+_FIXED = ("task", "model", "optimizer.name", "optimizer.amsgrad")
 """Settings that the saved tensors depend on."""
 _HARMLESS = (
-    *("name", "output", "compile", "data.workers", "vocabulary.path"),
+    *("name", "output", "data.workers"),
     *("trainer.device", "trainer.threads", "trainer.progress_bar", "trainer.profile_step"),
     *("trainer.tensor_parallel", "trainer.pipeline_parallel", "trainer.fsdp", "trainer.fsdp_devices"),
     *("trainer.recompute", "trainer.log_every", "trainer.timing_window"),
     *("trainer.max_steps", "trainer.max_epochs", "trainer.max_time", "trainer.early_stop"),
 )
 """Settings that do not change what is learnt, or whose change is reported with the schedule."""
+_BATCH_KEYS = ("trainer.accumulate", "data.train.batch_", "data.train.global_batch")
+"""How the keys begin that, with `trainer.devices`, make up the global batch."""
 
 
-def resolve_devices(config: Config, progress: Progress, found: int) -> Config:
-    """`devices: -1` counts the devices found at the first start, and a resumed run keeps its global batch."""
-    written, saved = config.trainer.devices, progress.settings.get("trainer", {}).get("devices")
-    changed = [key for key, _, _ in _differences(progress.settings, config.model_dump(mode="json"))]
-    is_regrouped = any(key == "trainer.accumulate" or "batch" in key for key in changed)
-    if written != -1 and (saved in (None, written) or is_regrouped):
-        return config
-    if written != -1:
-        key = config.spelling("trainer.devices")
-        note(f"the run keeps the global batch that it had with {key}={saved}; only its layout changes")
-    trainer = config.trainer.model_copy(update={"devices": saved or found})
-    return config.model_copy(update={"trainer": trainer})
-
-
-def compare_settings(config: TrainingConfig, progress: Progress, run: Path) -> None:
-    """Refuse to continue a run as another model, and report every other change."""
+def continued(config: Config, progress: Progress, run: Path) -> Config:
+    """The config with the run's global batch. Refuses another model, and reports every other change."""
     changes = {
-        key: f"{config.spelling(key)}: {_shown(old)} -> {_shown(new)}"
+        key: f"{config.spelling(key)}: {shown(old)} -> {shown(new)}"
         for key, old, new in _differences(progress.settings, config.model_dump(mode="json"))
-        if not _within_any(key, _HARMLESS)
+        if not _within_any(key, (*_HARMLESS, *config.harmless_keys))
     }
-    before, now = progress.settings.get("trainer", {}), config.trainer
-    if before.get("devices", 0) * before.get("accumulate", 0) == now.devices * now.accumulate:
-        changes = {
-            key: text for key, text in changes.items() if key not in ("trainer.devices", "trainer.accumulate")
-        }
-    if fixed := [text for key, text in changes.items() if _within_any(key, _FIXED)]:
+    before, devices = progress.settings["trainer"], config.trainer.devices
+    is_regrouped = any(key.startswith(_BATCH_KEYS) for key in changes)
+    if devices == -1 or (devices != before["devices"] and not is_regrouped):
+        if devices != -1:
+            setting = f"{config.spelling('trainer.devices')}={before['devices']}"
+            note(f"the run keeps the global batch that it had with {setting}; only its layout changes")
+        config = config.with_value("trainer.devices", before["devices"])
+        del changes["trainer.devices"]
+    elif devices * config.trainer.accumulate == before["devices"] * before["accumulate"]:
+        for key in ("trainer.devices", "trainer.accumulate"):
+            changes.pop(key, None)
+    if fixed := [text for key, text in changes.items() if _within_any(key, (*_FIXED, *config.fixed_keys))]:
         raise UserError(f"{run} holds a run of another model. Give another --out, or undo:{listed(fixed, 8)}")
     if changes:
         warn(f"the settings differ from those of the run in {run}:{listed(list(changes.values()))}")
+    return config
 
 
 def carry_on(progress: Progress, outline: Outline, task: Task[Any], precision: Precision) -> None:
@@ -101,7 +96,3 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, An
 
 def _within_any(key: str, sections: tuple[str, ...]) -> bool:
     return any(within(key, section) for section in sections)
-
-
-def _shown(value: Any) -> str:
-    return "absent" if value is ABSENT else shown(value)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from halfstep.config.language import LanguageData
+from halfstep.config.validation import check_count
 from halfstep.data.prefetch import prefetched
 from halfstep.data.sources import Sources, as_list
 from halfstep.data.text_tokenizers import Tokenizer
@@ -168,6 +169,5 @@ class LanguageModel:
 
 
 def _size(batch_size: int | None, default: int) -> int:
-    if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
-        raise UserError(f"batch_size is {batch_size!r}; it must be a whole number, 1 or more.")
+    check_count("batch_size", batch_size)
     return batch_size or default

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from halfstep.config.punctuation import CAPITAL
+from halfstep.config.validation import check_count
 from halfstep.data.casing import has_capital, is_all_capitals, lowered
 from halfstep.data.marks import Piece, ends_sentence, mark_in, name_of, split_line, surely_ends_sentence
 from halfstep.data.passages import read_text
@@ -55,7 +56,7 @@ class Punctuator:
 
     def iter_punctuated(self, lines: Iterable[str], *, batch_size: int | None = None) -> Iterator[str]:
         """As `punctuate`, but with results as they come and flat memory."""
-        _check(batch_size)
+        check_count("batch_size", batch_size)
         remaining = iter(lines)
         while some := list(islice(remaining, batch_size or _LINES_AT_ONCE)):
             if wrong := [type(line).__name__ for line in some if not isinstance(line, str)]:
@@ -84,7 +85,7 @@ class Punctuator:
 
     def evaluate(self, files: Sources, *, batch_size: int | None = None) -> dict[str, Any]:
         """`precision`, `recall`, `f1` and `support` by label, and `confusion`. Each line is read alone."""
-        _check(batch_size)
+        check_count("batch_size", batch_size)
         text = read_text(as_list(files), "test", self.marks)
         labels = punctuation_scores.scored_marks(self._model.marks, text.own_marks())
         text.keep_to(labels)
@@ -182,11 +183,6 @@ class Punctuator:
             if not log_probs.isnan().any():
                 return layout.split(log_probs)
         raise UserError("the punctuation model gives NaN. It has diverged; use an earlier checkpoint.")
-
-
-def _check(batch_size: int | None) -> None:
-    if batch_size is not None and batch_size < 1:
-        raise UserError(f"batch_size is {batch_size}. Give 1 or more.")
 
 
 def _batches(spans: Iterable[Span], most: int | None, enough_tokens: int) -> Iterator[list[Span]]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from halfstep.config.ctc import CtcModelConfig
 from halfstep.config.document import assign
+from halfstep.config.validation import check_count
 from halfstep.data.audio import load_audio
 from halfstep.data.corpus import located
 from halfstep.data.hearing import Heard, hear, hear_all, in_batches
@@ -146,8 +147,8 @@ class Recognizer:
         self, utterances: Iterable[Utterance], batch_size: int | None, channel: int | None, bar: ListeningBar
     ) -> Iterator[tuple[Heard, Reading]]:
         """For each utterance, its last window or its fault, and what the network made of all its windows."""
-        if (batch_size or 1) < 1 or (channel or 0) < 0:
-            raise UserError(f"batch_size is {batch_size} and channel is {channel}; neither can be negative.")
+        check_count("batch_size", batch_size)
+        check_count("channel", channel, least=0)
         workers = loader_threads(self._replicas.device_type)
         windows = hear_all(utterances, self.sample_rate, self._hop, channel, workers)
         reading = Reading(self.vocabulary, self._hop, self.sample_rate)

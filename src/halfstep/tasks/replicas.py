@@ -12,7 +12,6 @@ from torch import Tensor
 
 from halfstep.data.decoders import Samples
 from halfstep.data.prefetch import prefetched
-from halfstep.errors import UserError
 from halfstep.messages import counted, note, warn
 from halfstep.models.ctc import CtcNetwork
 from halfstep.tasks.decoding import BestClasses, best_classes
@@ -24,8 +23,6 @@ Output = tuple[BestClasses, Tensor]
 
 def replicas_of(network: CtcNetwork, device: torch.device, wanted: int) -> list[CtcNetwork]:
     """Copies of a network that is on `device`, so that `wanted` devices have one."""
-    if not isinstance(wanted, int) or wanted < 1:
-        raise UserError(f"devices is {wanted!r}. Give a whole number, 1 or more.")
     if device.type != "cuda":
         if wanted > 1:
             note(f"one process already uses all the cores of a CPU, so {wanted} devices run as one.")

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from halfstep.config.encoders import EncoderConfig
-from halfstep.config.section import DropoutRate, Section
+from halfstep.config.section import DropoutRate, Section, check_divides
 
 
 class SubsamplingConfig(Section):
@@ -82,11 +82,8 @@ class ConformerConfig(EncoderConfig):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for what, divisor in {"heads": self.heads, "norm groups": self.conv_norm_groups}.items():
-            if self.width % divisor:
-                raise ValueError(
-                    f"a width of {self.width} does not divide into {divisor} {what}; change one of them"
-                )
+        check_divides(self.width, self.heads, "heads")
+        check_divides(self.width, self.conv_norm_groups, "norm groups")
         if self.width % 2:
             raise ValueError(
                 f"positions are pairs of sines and cosines, so the width must be even, not {self.width}"

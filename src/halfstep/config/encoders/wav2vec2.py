@@ -7,7 +7,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
 from halfstep.config.encoders import EncoderConfig
-from halfstep.config.section import DropoutRate, Section
+from halfstep.config.section import DropoutRate, Section, check_divides
 from halfstep.config.transformer import TransformerConfig
 
 
@@ -71,10 +71,7 @@ class QuantizerConfig(Section):
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
-        if self.width % self.groups:
-            raise ValueError(
-                f"a width of {self.width} does not divide into {self.groups} groups; change one of them"
-            )
+        check_divides(self.width, self.groups, "groups")
         return self
 
 
@@ -99,9 +96,5 @@ class Wav2Vec2Config(TransformerConfig, EncoderConfig):
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
-        if self.width % self.position_groups:
-            raise ValueError(
-                f"a width of {self.width} does not divide into {self.position_groups} position groups; "
-                "change one of them"
-            )
+        check_divides(self.width, self.position_groups, "position groups")
         return self
