@@ -11,6 +11,7 @@ from halfstep.engine import precision
 from halfstep.engine.precision import LossScale, choose_precision
 from halfstep.engine.trainer import Trainer
 from halfstep.kernels import machine, native
+from halfstep.kernels.devices import fast_fp32
 from halfstep.models.ctc import CtcNetwork
 from halfstep.nn import attention
 from halfstep.nn.weights import initialize
@@ -180,7 +181,7 @@ def test_a_model_whose_validation_is_not_finite_is_neither_saved_nor_published(t
 
 
 def test_tf32_is_switched_on_for_a_while_only():
-    with precision.fast_fp32(torch.device("cuda")):
+    with fast_fp32(torch.device("cuda")):
         assert torch.backends.cuda.matmul.fp32_precision == "tf32"
         assert torch.get_float32_matmul_precision() == "high"  # as torch.compile asks for it
     assert torch.get_float32_matmul_precision() == "highest" and not torch.backends.cuda.matmul.allow_tf32

@@ -152,7 +152,7 @@ def test_our_kernels_show_by_name_with_their_module_and_type():
 
 def test_no_time_is_lost_or_counted_twice(profile):
     assert sum(module.share for module in profile.modules if module.depth == 0) == pytest.approx(1)
-    assert 0 < profile.busy_share < 1
+    assert 0 < sum(op.share for op in profile.ops) < 1
     seconds = [op.seconds for op in profile.ops]
     assert seconds == sorted(seconds, reverse=True) and seconds[-1] > 0
     assert {op.module for op in profile.ops if op.phase == "optimizer"} == {"(optimizer)"}

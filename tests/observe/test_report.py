@@ -22,10 +22,10 @@ from halfstep.observe.record import Finding, RunRecord, read_record, write_recor
 from halfstep.observe.report import numbers, summary, write_report
 from halfstep.observe.report.axes import value_axis
 from halfstep.observe.report.charts import draw_charts
-from halfstep.observe.report.clips import load_clip
-from halfstep.observe.report.differences import differences
 from halfstep.observe.report.runs import read_runs
 from halfstep.observe.report.series import Series, read_series
+from halfstep.tasks.showing.clips import load_clip
+from halfstep.tasks.showing.differences import differences
 from halfstep.tasks.task import Example
 
 

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from halfstep.api.finding import LoadOptions, require_kind
 from halfstep.compat import hf_folder
 from halfstep.compat.hf_wav2vec2 import read_wav2vec2
@@ -14,10 +12,8 @@ from halfstep.config.features import FEATURE_STYLES, FeatureStyle
 from halfstep.config.validation import one_of
 from halfstep.data.sources import Source
 from halfstep.data.vocabulary import CharacterVocabulary, Vocabulary
-from halfstep.engine.precision import choose_precision
 from halfstep.errors import UserError
 from halfstep.kernels import native
-from halfstep.kernels.prepared import has_fast_int8
 from halfstep.messages import note
 from halfstep.models.ctc import CtcNetwork
 from halfstep.nn.weights import prepare
@@ -30,11 +26,9 @@ from halfstep.tasks.replicas import replicas_of
 
 
 def load_recognizer(path: Path, options: LoadOptions) -> Recognizer:
-    model, device, precision = options.name, options.device, options.precision
-    is_int8 = precision == "int8" and suits_int8(device)
-    chosen = choose_precision("fp32" if precision == "int8" else precision, device)
+    device, (chosen, is_int8) = options.device, options.precision_and_int8()
     network, vocabulary = read_model(path, options.tokenizer, options.feature_style)
-    require_head(vocabulary, model)
+    require_head(vocabulary, options.name)
     network.to(device, chosen.weight_dtype)
     if is_int8:
         use_int8(network)
@@ -49,14 +43,6 @@ def require_head(vocabulary: Vocabulary, model: Source) -> None:
             f"{model} is only pre-trained: it has no CTC head, so it cannot write text. Fine-tune it with "
             f"`halfstep train CONFIG --init {model}`, or give a model that was fine-tuned."
         )
-
-
-def suits_int8(device: torch.device) -> bool:
-    if device.type != "cpu":
-        raise UserError("int8 is for CPUs only. On a GPU use --precision auto, or else add --device cpu.")
-    if not has_fast_int8():
-        note("int8 is only fast with the compiled kernels on an x86 CPU with AVX2, so fp32 is used")
-    return has_fast_int8()
 
 
 def read_model(

@@ -7,14 +7,14 @@ from typing import Literal
 
 import torch
 
-from halfstep.compat import hf_folder, hub, nemo_archive
-from halfstep.compat.nemo_kinds import refuse_megatron
-from halfstep.compat.nemo_punctuation import is_punctuation
+from halfstep.compat import hf_folder, hub, nemo_files
 from halfstep.config.features import FeatureStyle
 from halfstep.config.training import PrecisionName
 from halfstep.data.sources import Source
+from halfstep.engine.precision import Precision, choose_precision
 from halfstep.engine.run_folder import RunFolder
 from halfstep.errors import UserError
+from halfstep.kernels.prepared import has_fast_int8
 from halfstep.messages import note
 from halfstep.tasks.folder import CONFIG, WEIGHTS, is_model_folder, read_description
 from halfstep.tasks.tensor_files import is_part_of
@@ -41,6 +41,16 @@ class LoadOptions:
     tokenizer: Source | None
     feature_style: FeatureStyle | None
 
+    def precision_and_int8(self) -> tuple[Precision, bool]:
+        """For a model that has int8: the type of all else, and whether the matrix products are in int8."""
+        if self.precision != "int8":
+            return choose_precision(self.precision, self.device), False
+        if self.device.type != "cpu":
+            raise UserError("int8 is for CPUs only. On a GPU use --precision auto, or else add --device cpu.")
+        if not has_fast_int8():
+            note("int8 is only fast with the compiled kernels on an x86 CPU with AVX2, so fp32 is used")
+        return choose_precision("fp32", self.device), has_fast_int8()
+
 
 def find_model(model: Source) -> Path:
     """A model folder, or one of NeMo's files. Only text can name a repository, and only if no path fits."""
@@ -61,8 +71,8 @@ def task_of(path: Path) -> str:
     """Of a path that `find_model` gave."""
     if is_model_folder(path):
         return str(read_description(path).get("task", "ctc"))
-    if path.is_file() and (config := nemo_archive.peek_config(path)) and is_punctuation(config):
-        return "punctuation"
+    if path.is_file():
+        return nemo_files.task_of(path)
     return hf_folder.task_of(path, path) if hf_folder.model_type(path) else "ctc"
 
 
@@ -73,19 +83,8 @@ def require_kind(path: Path, name: Source, task: str) -> None:
     (wanted, _), (found, use) = _USES[task], _USES.get(task_of(path), _USES[task])
     if found != wanted:
         if task == "language" and path.is_file():
-            _refuse_if_megatron(path)
+            nemo_files.refuse_as_language_model(path)
         raise UserError(f"{name} is {found}, and {wanted} is needed here. It is for `halfstep {use}`.")
-
-
-def _refuse_if_megatron(path: Path) -> None:
-    """NeMo's language models are all Megatron's. Opening an archive refuses one by itself."""
-    if path.suffix == ".ckpt":
-        raise UserError(
-            f"{path} is a checkpoint of NeMo's, and halfstep reads no language model from those. "
-            "Give a model that halfstep trained, or a GPT-2 of Hugging Face's."
-        )
-    with nemo_archive.open_archive(path):
-        pass
 
 
 def _model_in(path: Path) -> Path:
@@ -101,20 +100,11 @@ def _model_in(path: Path) -> Path:
     if progress := run.checkpoints.newest():
         note(f"{path} is not finished, so its checkpoint of step {progress.step:,} is used")
         return run.checkpoints.path(progress.step)
-    if any(path.glob("[mt]p_rank_[0-9]*")) or (path / "model_weights").is_dir():
-        refuse_megatron(path)
-    archives = [*sorted(path.glob("[!.]*.nemo")), *path.glob(nemo_archive.WEIGHTS)]
-    if len(archives) == 1:
-        return archives[0]
-    if archives:
-        raise UserError(f"{path} holds {len(archives)} models. Give one of them, such as {archives[0]}.")
+    if archive := nemo_files.model_in(path):
+        return archive
     for folder in (path, run.model):
         if (folder / CONFIG).is_file():
             return folder  # reading it says what is wrong with it
-    inside = [
-        *sorted(path.glob("*.ckpt")),
-        *sorted(path.glob("step-*")),
-        *sorted(path.glob("checkpoints/*.nemo")),
-        *(found.parent for found in sorted(path.glob("*/config.yaml"))),
-    ]
+    runs = (found.parent for found in sorted(path.glob("*/config.yaml")))
+    inside = [*nemo_files.others_in(path), *sorted(path.glob("step-*")), *runs]
     raise UserError(f"{path} holds no model. Give {_KINDS}" + (f", such as {inside[-1]}." if inside else "."))

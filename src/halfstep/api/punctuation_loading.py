@@ -2,12 +2,10 @@
 
 from pathlib import Path
 
-from halfstep.api.ctc_loading import suits_int8
 from halfstep.api.finding import LoadOptions
 from halfstep.compat import hf_folder
 from halfstep.compat.nemo_punctuation_import import read_nemo_punctuation
 from halfstep.data.sources import Source
-from halfstep.engine.precision import choose_precision
 from halfstep.errors import UserError
 from halfstep.kernels import native
 from halfstep.messages import note
@@ -26,8 +24,7 @@ def load_punctuator(path: Path, options: LoadOptions) -> Punctuator:
     require_usable(path, options.name, options.tokenizer, options.feature_style)
     if options.devices != 1:
         note("a punctuation model runs on one device")
-    is_int8 = options.precision == "int8" and suits_int8(options.device)
-    chosen = choose_precision("fp32" if options.precision == "int8" else options.precision, options.device)
+    chosen, is_int8 = options.precision_and_int8()
     model = read_punctuation_model(path)
     network = model.network.to(options.device, chosen.weight_dtype)
     punctuator = Punctuator(model, chosen.dtype)

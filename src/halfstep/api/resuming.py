@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from halfstep.compat.nemo_manager import last_checkpoint
+from halfstep.compat.nemo_files import last_checkpoint
 from halfstep.config.training import TrainingConfig
 from halfstep.engine.checkpoints import PROGRESS, Checkpoints, Progress, read_progress
 from halfstep.engine.resume import Config

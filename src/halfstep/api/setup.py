@@ -25,13 +25,14 @@ from halfstep.engine.parallel.cores import cores_for_each, default_threads, usin
 from halfstep.engine.parallel.grid import Grid, check_sizes, fit_grid, split_keys
 from halfstep.engine.parallel.split_model import Values
 from halfstep.engine.parallel.world import World
-from halfstep.engine.precision import Precision, choose_device, choose_precision, device_name
+from halfstep.engine.precision import Precision, choose_device, choose_precision
 from halfstep.engine.resume import continued
 from halfstep.engine.run_folder import RunFolder
 from halfstep.engine.split_trainer import SplitTrainer
 from halfstep.engine.trainer import Trainer
 from halfstep.errors import UserError
 from halfstep.kernels import machine, native
+from halfstep.kernels.devices import device_name
 from halfstep.messages import counted, note, say, warn
 from halfstep.observe.advice import BatchSetting
 from halfstep.tasks.task import Task

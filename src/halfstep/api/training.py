@@ -18,11 +18,11 @@ from halfstep.engine.checkpoints import Progress
 from halfstep.engine.early_stop import reason_to_stop
 from halfstep.engine.loop import Loop
 from halfstep.engine.parallel.world import World
-from halfstep.engine.precision import device_name
 from halfstep.engine.resume import carry_on
 from halfstep.engine.run_folder import RunFolder, explaining_full_disk
 from halfstep.engine.steps import Steps
 from halfstep.errors import UserError
+from halfstep.kernels.devices import device_name
 from halfstep.messages import counted, note, say
 from halfstep.observe.journal import Journal
 from halfstep.observe.metrics import last_scores

@@ -1,5 +1,6 @@
 """Reading the files of a model that Hugging Face's transformers saved, without that library."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,16 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} is not a JSON object. {_AGAIN}")
     return content
+
+
+def tokenizer_settings(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+
+
+def special_token(settings: Mapping[str, Any], key: str) -> str | None:
+    """It is written as its text, or as an object that holds that."""
+    token = settings.get(key)
+    return token.get("content") if isinstance(token, dict) else token
 
 
 def weight_files(folder: Path) -> list[Path]:

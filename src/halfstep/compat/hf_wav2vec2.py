@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep.compat.hf_folder import CONFIG, model_type, read_json, read_weights
+from halfstep.compat.hf_folder import (
+    CONFIG,
+    model_type,
+    read_json,
+    read_weights,
+    special_token,
+    tokenizer_settings,
+)
 from halfstep.config.ctc import CtcModelConfig
 from halfstep.config.document import Document, Problem, assign
 from halfstep.config.pretraining import PretrainingModelConfig
@@ -210,11 +217,10 @@ def _read_vocabulary(folder: Path, classes: int) -> CharacterVocabulary:
             f"{path} is missing, so the model's classes have no names. Save its processor there, or give "
             "the folder that has it as --tokenizer."
         )
-    settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    settings = tokenizer_settings(folder)
 
     def special(name: str, default: str) -> str:
-        token = settings.get(name) or default
-        return token.get("content", default) if isinstance(token, dict) else token
+        return special_token(settings, name) or default
 
     ids = ids.get(settings["target_lang"], ids) if settings.get("target_lang") else ids
     if not all(isinstance(number, int) for number in ids.values()):

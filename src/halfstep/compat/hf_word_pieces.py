@@ -7,7 +7,7 @@ from typing import Any
 import sentencepiece
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from halfstep.compat.hf_folder import read_json
+from halfstep.compat.hf_folder import special_token, tokenizer_settings
 from halfstep.data.lines import read_lines
 from halfstep.data.word_pieces import FILE, WordPieces, read_tokenizer
 from halfstep.errors import UserError
@@ -18,7 +18,7 @@ _FRAME = {"cls_token": ("[CLS]", "<s>"), "sep_token": ("[SEP]", "</s>"), "unk_to
 def read_word_pieces(path: Path) -> WordPieces:
     """Of a folder, or of one of its files."""
     folder = path if path.is_dir() else path.parent
-    settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+    settings = tokenizer_settings(folder)
     names = (FILE, "vocab.txt", "vocab.json", "sentencepiece.bpe.model")
     file = (
         next((folder / name for name in names if (folder / name).is_file()), path) if path.is_dir() else path
@@ -45,7 +45,9 @@ def from_token_list(text: str, settings: Mapping[str, Any]) -> Tokenizer:
     tokens = [line.rstrip(" \t\r") for line in text.rstrip("\n").split("\n")]
     is_uncased = settings.get("do_lower_case", not any("A" <= token[:1] <= "Z" for token in tokens))
     numbers = {token: number for number, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.WordPiece(numbers, unk_token=_named(settings, "unk_token") or "[UNK]"))
+    tokenizer = Tokenizer(
+        models.WordPiece(numbers, unk_token=special_token(settings, "unk_token") or "[UNK]")
+    )
     tokenizer.normalizer = normalizers.BertNormalizer(
         handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
         strip_accents=settings.get("strip_accents"),
@@ -58,16 +60,11 @@ def from_token_list(text: str, settings: Mapping[str, Any]) -> Tokenizer:
 def framed(tokenizer: Tokenizer, settings: Mapping[str, Any], source: object) -> WordPieces:
     numbers = []
     for key, usual in _FRAME.items():
-        found = (tokenizer.token_to_id(token) for token in (_named(settings, key), *usual) if token)
+        found = (tokenizer.token_to_id(token) for token in (special_token(settings, key), *usual) if token)
         if (number := next((number for number in found if number is not None), None)) is None:
             raise UserError(f"{source} has no token {' or '.join(usual)}. Give the tokenizer of an encoder.")
         numbers.append(number)
     return WordPieces(tokenizer, numbers[0], numbers[1], numbers[2])
-
-
-def _named(settings: Mapping[str, Any], key: str) -> str | None:
-    token = settings.get(key)
-    return token.get("content") if isinstance(token, dict) else token
 
 
 def _unigrams(file: Path) -> Tokenizer:

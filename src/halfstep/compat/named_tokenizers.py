@@ -85,8 +85,7 @@ def _byte_pairs(vocabulary: dict[str, int], merges: Path) -> tokenizers.Tokenize
 
 def _end_token(library: tokenizers.Tokenizer, folder: Path) -> str:
     """The one that its settings name, or a customary one, or else a new one."""
-    named = [hf_folder.read_json(folder / file).get("eos_token") for file in _SETTINGS]
-    names = [each.get("content") if isinstance(each, dict) else each for each in named]
+    names = [hf_folder.special_token(hf_folder.read_json(folder / file), "eos_token") for file in _SETTINGS]
     return next(
         (name for name in (*names, *_ENDS) if name and library.token_to_id(name) is not None), _ENDS[0]
     )

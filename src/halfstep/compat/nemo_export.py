@@ -4,7 +4,6 @@ import io
 import os
 import tarfile
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from halfstep.compat.nemo_weights import export_weights
 from halfstep.config.features import FeatureConfig
 from halfstep.data.vocabulary import SentencePieceVocabulary, Vocabulary
 from halfstep.errors import UserError
+from halfstep.files import replacing
 from halfstep.messages import listed, warn
 from halfstep.models.ctc import CtcNetwork
 
@@ -96,10 +96,8 @@ def _tokenizer_files(vocabulary: SentencePieceVocabulary) -> dict[str, bytes]:
 
 
 def _write_archive(path: Path, files: Mapping[str, bytes]) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("wb") as file:
+        with replacing(path) as draft, draft.open("wb") as file:
             with tarfile.open(fileobj=file, mode="w") as tar:
                 for name, data in files.items():
                     member = tarfile.TarInfo(f"./{name}")
@@ -107,11 +105,7 @@ def _write_archive(path: Path, files: Mapping[str, bytes]) -> None:
                     tar.addfile(member, io.BytesIO(data))
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
     except OSError as error:
         raise UserError(
             f"{path} cannot be written: {error.strerror}. Make room, or give another path."
         ) from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()

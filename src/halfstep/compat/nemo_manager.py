@@ -80,13 +80,6 @@ def _translate_folder(root: Block, manager: Block) -> None:
         manager.put("name", str(version), "version")
 
 
-def last_checkpoint(experiment: Path) -> Path | None:
-    """The one from which NeMo would resume in this folder. It marks those that it did not write whole."""
-    found = experiment.glob("checkpoints/*last.ckpt")
-    whole = (path for path in found if not path.with_name(f"{path.stem}-unfinished").exists())
-    return max(whole, key=lambda path: path.stat().st_mtime, default=None)
-
-
 def _translate_resuming(manager: Block, trainer: Block) -> None:
     manager.copy("output", {"resume_if_exists": "resume"})
     forgiving = "resume_ignore_no_checkpoint"

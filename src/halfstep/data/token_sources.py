@@ -1,7 +1,6 @@
 """Opening whatever holds a language model's data: text, a token store, or Megatron's files."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from halfstep.data.text_tokenizers import Ids, Tokenizer
 from halfstep.data.token_store import FILES, TokenStore, is_store, open_store, write_store
 from halfstep.data.tokenizing import tokenized
 from halfstep.errors import UserError
+from halfstep.files import cache_folder
 
 MOST_BYTES_IN_MEMORY = 8 << 20
 """More text than this is tokenized into the user's cache, once."""
@@ -37,8 +37,7 @@ class TokenSource:
             return _checked(self.prepared, tokenizer)
         if sum(file.stat().st_size for file in self.files) > MOST_BYTES_IN_MEMORY:
             key = repr((tokenizer.fingerprint, reading, [file.resolve() for file in self.files]))
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "halfstep" / "tokens"
-            folder = cache / hashlib.sha256(key.encode()).hexdigest()[:16]
+            folder = cache_folder("tokens") / hashlib.sha256(key.encode()).hexdigest()[:16]
             write_store(self.files, folder, tokenizer, reading, self.name)
             return open_store(folder, self.name)
         tokens, ends = map(

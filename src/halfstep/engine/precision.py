@@ -1,13 +1,13 @@
 """Choosing the device, and the type that the model computes in."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from halfstep.config.training import DeviceName, PrecisionName, TrainerConfig
 from halfstep.kernels import machine
+from halfstep.kernels.devices import device_name
 from halfstep.messages import note, warn
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
@@ -36,34 +36,6 @@ def choose_device(wanted: DeviceName) -> torch.device:
         note("a GPU was asked for, but PyTorch finds none. Running on the CPU.")
     machine.keep_freed_memory()
     return torch.device("cpu")
-
-
-@contextmanager
-def fast_fp32(device: torch.device) -> Iterator[None]:
-    """TF32 for a GPU's matrix products. The setting is the whole process's, so it is put back."""
-    if device.type != "cuda":
-        yield
-        return
-    matmul = torch.backends.cuda.matmul
-    if (previous := matmul.fp32_precision) == "tf32":
-        yield
-        return
-    # The older setting changes both. With the newer alone, parts of `torch.compile` refuse to read either.
-    matmul.allow_tf32 = True
-    try:
-        yield
-    finally:
-        matmul.allow_tf32 = False
-        matmul.fp32_precision = previous
-
-
-def wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else machine.cpu_name()
 
 
 def _fast_types(device: torch.device) -> list[str]:

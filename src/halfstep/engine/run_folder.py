@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from halfstep.config.training import TrainingConfig
 from halfstep.engine.checkpoints import Checkpoints, Progress, writing_folder
 from halfstep.errors import TrainingError, UserError
+from halfstep.files import replacing
 from halfstep.observe import metrics
 from halfstep.tasks.folder import WEIGHTS
 from halfstep.tasks.tensor_files import index_of
@@ -98,9 +99,8 @@ class RunFolder:
             yield
 
     def write_config(self, config: TrainingConfig) -> None:
-        draft = self.config.with_name(".config.yaml.draft")
         text = yaml.safe_dump(
             config.model_dump(mode="json"), sort_keys=False, allow_unicode=True, default_flow_style=None
         )
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(self.config)
+        with replacing(self.config) as draft:
+            draft.write_text(text, encoding="utf-8")

@@ -22,7 +22,8 @@ from halfstep.engine.parallel.data_parallel import DataParallel, Objective
 from halfstep.engine.parallel.same_data import common_batch
 from halfstep.engine.parallel.stages import Stage
 from halfstep.engine.parallel.world import World
-from halfstep.engine.precision import LossScale, Precision, fast_fp32, wait_for
+from halfstep.engine.precision import LossScale, Precision
+from halfstep.kernels.devices import fast_fp32, wait_for
 from halfstep.models.splitting import splitting_of
 from halfstep.nn.norms import BatchNorm, take_statistics, update_running_statistics
 from halfstep.phases import phase

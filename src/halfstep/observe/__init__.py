@@ -1,1 +1,1 @@
-"""Metric files and the progress display."""
+"""What a run tells of itself: metrics, progress, its profile, advice and its report."""

@@ -4,14 +4,15 @@ import time
 from collections.abc import Mapping
 
 from halfstep.messages import progress_bar, say
+from halfstep.tasks.showing.measures import ERROR_RATES
 
 SECONDS_BETWEEN_LINES = 10
 
 
 def describe(metrics: Mapping[str, float]) -> str:
-    """`val_loss 1.52  val_wer 12.3%`."""
+    """`val_loss 1.52  val_empty_share 12.3%`."""
     return "  ".join(
-        f"{name} {value:.1%}" if name.endswith(("wer", "cer", "share")) else f"{name} {value:.4g}"
+        f"{name} {value:.1%}" if name.endswith((*ERROR_RATES, "share")) else f"{name} {value:.4g}"
         for name, value in metrics.items()
     )
 

@@ -3,19 +3,19 @@
 import hashlib
 import json
 import math
-import os
 import re
 import time
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from halfstep.kernels import machine, native
+from halfstep.files import cache_folder, replacing
+from halfstep.kernels import native
+from halfstep.kernels.devices import device_name, fast_fp32, wait_for
 from halfstep.kernels.linear import linear
 from halfstep.messages import counted
 
@@ -71,7 +71,7 @@ def raise_peak(device: torch.device, dtype: torch.dtype, achieved: float) -> Pea
     A measured peak that is outpaced was taken on a busy machine. It is measured again, once in a process,
     and from then on is no less than what was achieved.
     """
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else machine.cpu_name()
+    name = device_name(device)
     is_tf32 = (
         device.type == "cuda" and dtype == torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
     )
@@ -114,11 +114,7 @@ def _pointwise_convolution(a: Tensor, b: Tensor) -> Tensor:
 def measure(device: torch.device, dtype: torch.dtype) -> float:
     """FLOP/s of the fastest of many products, by PyTorch's libraries or our kernel; 0 if none runs."""
     best = 0.0
-    with ExitStack() as settings:
-        if device.type == "cuda":
-            matmul = torch.backends.cuda.matmul
-            settings.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "tf32"
+    with fast_fp32(device):
         for product in (torch.mm, linear, _pointwise_convolution):
             with suppress(RuntimeError, MemoryError):  # not for this type, or no memory to spare
                 for flops in _rates(product, device, dtype):
@@ -138,8 +134,7 @@ def _rates(
         start = time.perf_counter()
         for _ in range(calls):
             product(a, b)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        wait_for(device)
         return time.perf_counter() - start
 
     seconds()  # which may load a library
@@ -156,9 +151,7 @@ def _rates(
 
 def _path(key: str) -> Path:
     """A file for each key, so that processes never have to merge what they write."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    folder = (cache if cache.is_absolute() else Path.home() / ".cache") / "halfstep" / "peaks"
-    return folder / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    return cache_folder("peaks") / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
 
 
 def _read(key: str) -> float:
@@ -169,12 +162,5 @@ def _read(key: str) -> float:
 
 
 def _write(key: str, flops: float) -> None:
-    with suppress(OSError, RuntimeError):  # a read-only home, or none
-        path = _path(key)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}")
-        try:
-            draft.write_text(json.dumps({"of": key, "flops": flops}), encoding="utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with suppress(OSError, RuntimeError), replacing(_path(key)) as draft:  # a read-only home, or none
+        draft.write_text(json.dumps({"of": key, "flops": flops}), encoding="utf-8")

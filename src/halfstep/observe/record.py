@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from halfstep.config.json_reading import read_json
 from halfstep.errors import UserError
+from halfstep.files import replacing
 from halfstep.tasks.task import Example
 
 FILE = "run.json"
@@ -57,9 +58,8 @@ class RunRecord:
 
 
 def write_record(folder: Path, record: RunRecord) -> None:
-    draft = folder / f".{FILE}.draft"
-    draft.write_text(json.dumps({"format_version": FORMAT_VERSION} | asdict(record), indent=1), "utf-8")
-    draft.replace(folder / FILE)
+    with replacing(folder / FILE) as draft:
+        draft.write_text(json.dumps({"format_version": FORMAT_VERSION} | asdict(record), indent=1), "utf-8")
 
 
 def read_record(folder: Path) -> RunRecord | None:

@@ -6,11 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from torch import Tensor, nn
 
 from halfstep.config.json_reading import read_json
+from halfstep.config.validation import Schema
 from halfstep.errors import UserError
 from halfstep.messages import listed
+from halfstep.nn.weights import Module
 from halfstep.tasks.tensor_files import read_tensors, write_tensors
 
 FORMAT_VERSION = 1
@@ -58,8 +61,21 @@ def read_description(folder: Path) -> dict[str, Any]:
     return description
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    return read_tensors(folder / WEIGHTS)
+def read_section(folder: Path, description: Mapping[str, Any], key: str, schema: type[Schema]) -> Schema:
+    try:
+        return schema.model_validate(description.get(key))
+    except ValidationError as error:
+        place = ".".join(map(str, [key, *error.errors()[0]["loc"]]))
+        raise UserError(
+            f"{folder / CONFIG}: {place} is not valid. Restore the file, or upgrade halfstep."
+        ) from None
+
+
+def with_weights(model: Module, folder: Path) -> Module:
+    """In the type that they were saved in."""
+    weights, (name, first) = read_tensors(folder / WEIGHTS), next(model.named_parameters())
+    fill(model.to(weights.get(name, first).dtype), weights, folder)
+    return model
 
 
 def fill(model: nn.Module, weights: Mapping[str, Tensor], source: Path) -> None:

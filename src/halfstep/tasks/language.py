@@ -6,21 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from pydantic import ValidationError
 
 from halfstep.config.gpt import GptConfig
 from halfstep.config.language import LanguageConfig
 from halfstep.data.text_tokenizers import Tokenizer, read_tokenizer
-from halfstep.errors import UserError
 from halfstep.models.gpt import EMBEDDING, HEAD, Gpt, forward_flops
 from halfstep.models.gpt_weights import Source, without_values
-from halfstep.tasks.folder import (
-    CONFIG,
-    WEIGHTS,
-    check_shapes,
-    read_description,
-    write_description,
-)
+from halfstep.tasks.folder import WEIGHTS, check_shapes, read_description, read_section, write_description
 from halfstep.tasks.language_batches import TokenBatch
 from halfstep.tasks.task import Feed, Loss, Metrics, Score
 from halfstep.tasks.tensor_files import StoredTensors, write_tensors
@@ -37,17 +29,9 @@ class TrainedGpt:
 
 def read_gpt(folder: Path) -> TrainedGpt:
     description = read_description(folder)
-    try:
-        config = GptConfig.model_validate(description.get("model"))
-    except ValidationError as error:
-        key = ".".join(map(str, ["model", *error.errors()[0]["loc"]]))
-        raise UserError(
-            f"{folder / CONFIG}: {key} is not valid. Restore the file, or upgrade halfstep."
-        ) from None
-    tokenizer, weights = (
-        read_tokenizer(description.get("tokenizer", {}), folder),
-        StoredTensors(folder / WEIGHTS),
-    )
+    config = read_section(folder, description, "model", GptConfig)
+    tokenizer = read_tokenizer(description.get("tokenizer", {}), folder)
+    weights = StoredTensors(folder / WEIGHTS)
     check_shapes(dict(without_values(config, tokenizer.size).named_parameters()), weights, folder)
     return TrainedGpt(
         config, tokenizer, lambda name: weights[EMBEDDING if name == HEAD and config.tie_embeddings else name]

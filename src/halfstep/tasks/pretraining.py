@@ -5,19 +5,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from pydantic import ValidationError
 from torch import Tensor
 
 from halfstep.config.pretraining import PretrainingConfig, PretrainingModelConfig
 from halfstep.config.speech_data import SpeechSplit
 from halfstep.data.augment import WaveAugmenter
 from halfstep.data.clips import Clips
-from halfstep.errors import UserError
 from halfstep.kernels.layout import PackedLayout
 from halfstep.kernels.spacing import to_device
 from halfstep.models.pretraining import PretrainingNetwork
 from halfstep.nn.quantizer import chances, perplexity
-from halfstep.tasks.folder import CONFIG, fill, read_description, read_weights, write_model
+from halfstep.tasks.folder import (
+    read_description,
+    read_section,
+    with_weights,
+    write_model,
+)
 from halfstep.tasks.pretraining_batches import MaskedBatch, MaskingLoader
 from halfstep.tasks.speech_feed import ClipSource
 from halfstep.tasks.task import Feed, Loss, Metrics, Score
@@ -151,10 +154,5 @@ class PretrainingTask:
 
 
 def read_pretrained(folder: Path) -> PretrainingNetwork:
-    try:
-        network = PretrainingNetwork(PretrainingModelConfig.model_validate(read_description(folder)["model"]))
-    except (KeyError, ValidationError) as error:
-        raise UserError(f"{folder / CONFIG} was changed, or written by a later halfstep: {error}") from None
-    weights = read_weights(folder)
-    fill(network.to(weights.get("prediction.weight", network.prediction.weight).dtype), weights, folder)
-    return network
+    config = read_section(folder, read_description(folder), "model", PretrainingModelConfig)
+    return with_weights(PretrainingNetwork(config), folder)

@@ -14,11 +14,9 @@ from halfstep.data.plan import Draw
 from halfstep.errors import UserError
 from halfstep.messages import counted, note, warn
 from halfstep.nn.contrast import Contrast, draw_contrast, fewest_frames
+from halfstep.nn.features import VARIANCE_GUARD
 from halfstep.tasks.speech_feed import ClipSource
 from halfstep.tasks.task import MicroBatch
-
-_VARIANCE_GUARD = 1e-7
-"""As in the recogniser's `Waveform`."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ class MaskingLoader:
             if self.augmenter and len(changed := self.augmenter.apply(wave, rng, source_rate)) >= fewest:
                 wave = changed
             if model.features.normalize:
-                wave = (wave - wave.mean()) / np.sqrt(wave.var() + _VARIANCE_GUARD)
+                wave = (wave - wave.mean()) / np.sqrt(wave.var() + VARIANCE_GUARD)
             waves.append(wave)
             sources.append(utterance.where)
         lengths, contrast = list(map(len, waves)), None

@@ -11,7 +11,7 @@ from halfstep.data.unspaced import has_unspaced_script
 from halfstep.data.word_pieces import WordPieces
 from halfstep.errors import UserError
 from halfstep.models.bert import PunctuationNetwork
-from halfstep.tasks.folder import CONFIG, fill, read_description, read_weights, write_model
+from halfstep.tasks.folder import CONFIG, read_description, with_weights, write_model
 
 TASK = "punctuation"
 _SPELLINGS = "spellings.json"
@@ -59,8 +59,6 @@ class PunctuationModel:
             raise UserError(
                 f"{folder}: {CONFIG} or {_SPELLINGS} is missing, changed, or from a later halfstep: {error}"
             ) from None
-        network, weights = PunctuationNetwork(config, len(marks), len(capitals)), read_weights(folder)
-        network.to(weights.get("mark_head.out.weight", network.mark_head.out.weight).dtype)
-        fill(network, weights, folder)
+        network = with_weights(PunctuationNetwork(config, len(marks), len(capitals)), folder)
         knows_unspaced = description.get("knows_unspaced", has_unspaced_script("".join(marks)))
         return cls(network, pieces, marks, capitals, windows, spellings, knows_unspaced=knows_unspaced)

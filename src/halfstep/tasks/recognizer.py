@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from pydantic import ValidationError
 from torch import Tensor
 
 from halfstep.config.ctc import CtcModelConfig
@@ -25,7 +24,12 @@ from halfstep.errors import AudioError, UserError
 from halfstep.messages import counted, listed, warn
 from halfstep.models.ctc import CtcNetwork
 from halfstep.nn.features import Waveform
-from halfstep.tasks.folder import CONFIG, fill, read_description, read_weights, write_model
+from halfstep.tasks.folder import (
+    read_description,
+    read_section,
+    with_weights,
+    write_model,
+)
 from halfstep.tasks.joining import Reading
 from halfstep.tasks.listening_bar import ListeningBar
 from halfstep.tasks.replicas import Output, Replicas
@@ -194,12 +198,6 @@ def read_recognizer(folder: Path, edges: str | None = None) -> tuple[CtcNetwork,
     description = read_description(folder)
     if edges:
         assign(description, "model.features.edges", edges)
-    try:
-        config = CtcModelConfig.model_validate(description["model"])
-        vocabulary = load_vocabulary(folder, description["vocabulary"])
-    except (KeyError, ValidationError) as error:
-        raise UserError(f"{folder / CONFIG} was changed, or written by a later halfstep: {error}") from None
-    network = CtcNetwork(config, len(vocabulary.symbols))
-    weights = read_weights(folder)
-    fill(network.to(weights.get("head.weight", network.head.weight).dtype), weights, folder)
-    return network, vocabulary
+    config = read_section(folder, description, "model", CtcModelConfig)
+    vocabulary = load_vocabulary(folder, description.get("vocabulary", {}))
+    return with_weights(CtcNetwork(config, len(vocabulary.symbols)), folder), vocabulary

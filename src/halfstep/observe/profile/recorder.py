@@ -11,6 +11,7 @@ from torch import nn
 from torch.autograd import profiler
 
 from halfstep.kernels import work
+from halfstep.kernels.devices import wait_for
 from halfstep.messages import note, warn
 from halfstep.observe.profile.modules import folded_names, module_ranges
 from halfstep.observe.profile.result import Profile
@@ -50,7 +51,7 @@ class Profiler:
             return
         os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT)
         opened = ExitStack()
-        self._wait()
+        wait_for(self._device)
         with self._never_fatal():
             opened.enter_context(module_ranges(self._model, self._is_cuda))
             opened.enter_context(work.marking())
@@ -60,7 +61,7 @@ class Profiler:
             opened.enter_context(profiler.record_function(RECORDING))
         try:
             yield
-            self._wait()
+            wait_for(self._device)
         finally:
             with self._never_fatal():
                 opened.close()
@@ -75,10 +76,6 @@ class Profiler:
         except Exception as error:
             self._recordings = None
             warn(f"there is no profile, as the profiler failed ({type(error).__name__}: {error})")
-
-    def _wait(self) -> None:
-        if self._is_cuda:
-            torch.cuda.synchronize(self._device)
 
     def result(self, steps: int) -> Profile | None:
         """Of all that was recorded since the last result. None if nothing could be, of which a note tells."""

@@ -29,11 +29,6 @@ class Profile:
         self.recomputed_flops = sum(span.recomputed for span in counted) / steps
         """What the backward pass computed again because the forward pass did not keep it."""
 
-    @property
-    def busy_share(self) -> float:
-        """Of the step, within operations. The rest is Python, waiting and the profiler itself."""
-        return sum(op.share for op in self.ops)
-
     def padding_share(self, needed_flops: float) -> float:
         """Of `flops`, those on padding, gaps and unused outputs, given the task's count for the same step."""
         return max(self.flops - self.recomputed_flops - needed_flops, 0) / self.flops if self.flops else 0.0

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from typing import Literal, NamedTuple
 
 from halfstep.observe.report.numbers import brief, duration, memory, percent, plain
+from halfstep.tasks.showing.measures import ERROR_RATES, MEASURES, Measure
 
 
 class Quantity(NamedTuple):
@@ -20,21 +21,20 @@ def _speed(title: str, spell: Callable[[float], str] = brief) -> Quantity:
     return Quantity(title, spell, from_zero=True, is_speed=True)
 
 
+def _measured(measure: Measure) -> Quantity:
+    spell = percent if measure.is_fraction else plain
+    return Quantity(measure.title, spell, measure.better, from_zero=not measure.better)
+
+
 # In the order of the page. The unknown ones come before `lr`.
 KNOWN = {
     "loss": Quantity("Loss", better="lower"),
-    "wer": Quantity("Word error rate", percent, "lower"),
-    "f1": Quantity("F1", percent, "higher"),
-    "perplexity": Quantity("Perplexity", better="lower"),
-    "accuracy": Quantity("Accuracy", percent, "higher"),
-    "cer": Quantity("Character error rate", percent, "lower"),
+    **{name: _measured(each) for name, each in MEASURES.items() if each.better},
     "lr": Quantity("Learning rate", from_zero=True),
     "grad_norm": Quantity("Gradient norm"),
-    "empty_share": Quantity("Empty transcripts", percent, from_zero=True),
+    **{name: _measured(each) for name, each in MEASURES.items() if not each.better},
     "loss_scale": Quantity("Loss scale"),
     "skipped_steps": Quantity("Skipped steps", from_zero=True),
-    "audio_seconds_per_second": _speed("Audio seconds per second"),
-    "tokens_per_second": _speed("Tokens per second"),
     "step_seconds": _speed("Step time", duration),
     "tflops": _speed("TFLOPS per device"),
     "mfu": _speed("Share of peak FLOP/s (MFU)", percent),
@@ -45,6 +45,8 @@ KNOWN = {
     "gpu_utilization": _speed("GPU utilisation", percent),
     "gpu_power_watts": _speed("GPU power", lambda watts: f"{brief(watts)} W"),
 }
+_FRACTIONS = {"share", *(name for name, each in MEASURES.items() if each.is_fraction)}
+_OF_EACH_SET = "|".join(["loss", *ERROR_RATES])
 _SPLITS = {"val": "validation", "test": "test"}
 
 
@@ -64,7 +66,7 @@ def quantity(metric: str) -> Quantity:
     title = title[:1].upper() + title[1:]
     if metric.endswith("_per_second"):
         return _speed(title)
-    return Quantity(title, percent if words & {"share", "accuracy", "f1"} else plain)
+    return Quantity(title, percent if words & _FRACTIONS else plain)
 
 
 def rank(metric: str) -> float:
@@ -81,8 +83,8 @@ def meaning(key: str, keys: Collection[str]) -> Meaning:
         split, metric = "", key
     label = _SPLITS.get(split, "training")
     if split and metric not in keys:
-        sets = [match[1] for other in keys if (match := re.fullmatch(f"{split}_(.+)_(loss|wer|cer)", other))]
-        sets = [name for name in sets if metric.startswith(f"{name}_")]
+        matches = (re.fullmatch(f"{split}_(.+)_({_OF_EACH_SET})", other) for other in keys)
+        sets = [match[1] for match in matches if match and metric.startswith(f"{match[1]}_")]
         if name := max(sets, key=len, default=None):
             metric, label = metric.removeprefix(f"{name}_"), f"{label}, {name}"
     prefix = f"{split}_" if split else ""

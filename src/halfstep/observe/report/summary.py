@@ -11,10 +11,9 @@ from halfstep.observe.report.numbers import brief, duration, memory, percent, pr
 from halfstep.observe.report.quantities import meaning, quantity, rank
 from halfstep.observe.report.runs import Run
 from halfstep.observe.report.series import Series
+from halfstep.tasks.showing.measures import MEASURES
 
 T = TypeVar("T")
-
-_SHORT_TITLES = {"wer": "WER", "cer": "CER", "f1": "F1"}
 
 
 class Figure(NamedTuple):
@@ -56,7 +55,7 @@ def _scores(run: Run) -> Iterator[tuple[str, Figure]]:
     main = min(
         metrics, key=lambda metric: (not quantity(metric).better, metric == "loss", rank(metric)), default=""
     )
-    name = _SHORT_TITLES.get(main, main.replace("_", " "))
+    name = (main in MEASURES and MEASURES[main].short_title) or main.replace("_", " ")
     for key, meant in scored.items():
         if meant.metric == main and not meant.is_bound:
             split, comma, which = meant.label.partition(",")

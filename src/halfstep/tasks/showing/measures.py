@@ -1,0 +1,24 @@
+"""What the tasks' metrics are called, and which way is better. Any other is shown by its own name."""
+
+from typing import Literal, NamedTuple
+
+
+class Measure(NamedTuple):
+    title: str
+    better: Literal["lower", "higher"] | None
+    """Given for those that score a model."""
+    is_fraction: bool = True
+    short_title: str | None = None
+
+
+MEASURES = {
+    "wer": Measure("Word error rate", "lower", short_title="WER"),
+    "f1": Measure("F1", "higher", short_title="F1"),
+    "perplexity": Measure("Perplexity", "lower", is_fraction=False),
+    "accuracy": Measure("Accuracy", "higher"),
+    "cer": Measure("Character error rate", "lower", short_title="CER"),
+    "empty_share": Measure("Empty transcripts", None),
+}
+"""In the order of the report."""
+ERROR_RATES = ("wer", "cer")
+"""They are printed in percent, and each of several validation sets has its own."""
