@@ -1,7 +1,9 @@
 """From files to tokens, and from tokens to samples."""
 
+import bz2
 import gzip
 import json
+import lzma
 import os
 import pickle
 import shutil
@@ -58,6 +60,15 @@ def test_text_as_people_save_it(tmp_path, encoding, newline):
     assert documents_in(tmp_path / "a.txt", documents="line") == ended("ab", "cé", "d")
 
 
+def test_no_file_is_left_out_or_misread_for_its_name_without_a_word(tmp_path, said):
+    line = b'{"id": 1, "text": "ab"}\n'
+    (tmp_path / "a.jsonl.bz2").write_bytes(bz2.compress(line))
+    (tmp_path / "b.TXT.xz").write_bytes(lzma.compress(b"cd"))
+    (tmp_path / "wiki_00").write_bytes(line)
+    assert documents_in(tmp_path) == ended("ab", "cd") and "left out 1 file" in said.text
+    assert documents_in(tmp_path / "wiki_00") == ended("ab")
+
+
 def test_empty_documents_are_skipped_and_counted(tmp_path, said):
     (tmp_path / "a.jsonl").write_text(
         "\n".join(json.dumps({"body": each}) for each in ["", "ab", None, " \n", "z"])
@@ -74,6 +85,9 @@ def test_empty_documents_are_skipped_and_counted(tmp_path, said):
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2: this is not JSON"),
         ("a.jsonl", b'{"body": "a"}', "line 1: .* keys are body.* --key"),
         ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "cannot be read"),
+        ("a.json", b'[\n {"text": "a"}\n]', "line 1: this is a JSON array.*jq"),
+        ("a.jsonl.zst", b"(\xb5/\xfd", "does not read .zst"),
+        ("a.txt.xz", b"plain", "cannot be read"),
         ("a.txt", b"\n", "holds no text"),
     ],
 )

@@ -1,6 +1,6 @@
 """Restating a SentencePiece model for Hugging Face's `tokenizers`."""
 
-from typing import Any
+from typing import Any, cast
 
 import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
@@ -12,9 +12,9 @@ _SPACE = "▁"
 
 def restated(tokenizer: Pieces) -> tokenizers.Tokenizer | None:
     """With the same ids. None for a model of whole words."""
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # only an export needs it
+    from sentencepiece import sentencepiece_model_pb2  # only an export needs it
 
-    (proto := ModelProto()).ParseFromString(tokenizer.content)
+    (proto := cast(Any, sentencepiece_model_pb2).ModelProto()).ParseFromString(tokenizer.content)
     if proto.trainer_spec.model_type == proto.trainer_spec.WORD:
         return None
     library, rules = tokenizers.Tokenizer(_model(proto)), proto.normalizer_spec

@@ -1,23 +1,28 @@
 """Reading documents from plain text and JSON lines, in pieces of bounded size."""
 
+import bz2
 import gzip
 import io
+import lzma
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from halfstep.config.json_reading import parse_json
 from halfstep.config.language import TextReading
 from halfstep.data.lines import UNREADABLE, bounded_lines, encoding_of
 from halfstep.errors import UserError
+from halfstep.messages import counted, note
 
 PIECE = 1 << 16
 """A longer document is cut, so that its parts are tokenized side by side."""
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _SUFFIXES = (".txt", ".text", ".md", ".raw", *_JSON_SUFFIXES)
+_OPENERS: dict[str, Callable[[Path], Any]] = {".gz": gzip.GzipFile, ".bz2": bz2.BZ2File, ".xz": lzma.LZMAFile}
+_PACKED = (".zst", ".zstd", ".zip", ".7z", ".tar", ".tgz", ".parquet", ".arrow")
 _WORD_ENDS = [re.compile(rf"(?s).*{end}") for end in (r"[^\W_](?= )", r"\S(?=\s)")]
 
 
@@ -31,18 +36,19 @@ def text_files(path: Path) -> list[Path]:
     """The file itself, or those within the folder."""
     if not path.is_dir():
         return [path]
-    files = [
+    found = [
         file
         for file in sorted(path.rglob("*"))
-        if _suffix(file) in _SUFFIXES
-        and file.is_file()
-        and not file.with_suffix(".starts").exists()  # the description of a token store
+        if file.is_file()
+        and not file.with_suffix(".starts").exists()  # a part of a token store
         and not any(part.startswith(".") for part in file.relative_to(path).parts)
     ]
-    if not files:
+    if not (files := [file for file in found if _suffix(file) in _SUFFIXES]):
         raise UserError(
             f"{path} holds no prepared tokens and no text ({', '.join(_SUFFIXES)}). Name its files."
         )
+    if others := [file for file in found if _suffix(file) not in _SUFFIXES]:
+        note(f"{path}: left out {counted(len(others), 'file')} without a suffix of text, such as {others[0]}")
     return files
 
 
@@ -52,23 +58,25 @@ def read_pieces(files: Iterable[Path], reading: TextReading) -> Iterator[Piece]:
             with _open(path) as file:
                 for document in _documents(file, path, reading):
                     yield from _in_pieces(document)
-        except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or error
             raise UserError(f"{path} cannot be read ({cause}). Check the path, or copy it again.") from None
 
 
 def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
 
 
 def _open(path: Path) -> io.TextIOWrapper:
-    file = gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
+    if (suffix := _suffix(path)) in _PACKED:
+        raise UserError(f"{path}: halfstep does not read {suffix} files. Unpack it into text or JSON lines.")
+    file = _OPENERS[path.suffix.lower()](path) if path.suffix.lower() in _OPENERS else path.open("rb")
     encoding = encoding_of(file.peek(4)).replace("utf-8", "utf-8-sig")
     return io.TextIOWrapper(file, encoding, "surrogateescape")
 
 
 def _documents(file: io.TextIOWrapper, path: Path, reading: TextReading) -> Iterator[Iterable[str]]:
-    is_json = _suffix(path) in _JSON_SUFFIXES
+    is_json = _is_json(path, reading.key)
     if reading.documents == "file" and not is_json:
         yield _checked(iter(partial(file.read, PIECE), ""), path)
         return
@@ -81,6 +89,15 @@ def _documents(file: io.TextIOWrapper, path: Path, reading: TextReading) -> Iter
         yield from ([line.removesuffix("\n")] for line in lines)
     else:
         yield from (_paragraph(line, lines) for line in lines if line.strip())
+
+
+def _is_json(path: Path, key: str) -> bool:
+    """A name such as `wiki_00` does not tell, so the first line does."""
+    if (suffix := _suffix(path)) in _SUFFIXES or not path.is_file():  # a pipe can be read only once
+        return suffix in _JSON_SUFFIXES
+    with _open(path) as file:
+        start = file.readline(PIECE)
+    return start.startswith('{"') and f'"{key}":' in start
 
 
 def _paragraph(first: str, lines: Iterator[str]) -> Iterator[str]:
@@ -100,6 +117,8 @@ def _checked(blocks: Iterable[str], path: Path) -> Iterator[str]:
 
 
 def _text_in(line: str, key: str, place: str) -> str:
+    if re.match(r"\s*\[\s*(\{|$)", line):
+        raise UserError(f"{place}: this is a JSON array. Put each item on a line, as `jq -c '.[]'` does.")
     try:
         record = parse_json(line.lstrip("\ufeff"))
     except ValueError as error:
