@@ -78,7 +78,7 @@ class LanguageData(Section):
     split: tuple[NonNegativeFloat, NonNegativeFloat, NonNegativeFloat] = (98, 2, 0)
     """The shares of each training source for training, and for validation and test if those have none."""
     length: PositiveInt | None = None
-    """Tokens in a sequence; the model's context if absent."""
+    """Tokens in a sequence; the model's context if absent. A longer one is cut to it, with a warning."""
     text: TextReading = TextReading()
     reset_positions: bool = False
     """Count positions from 0 again after the end of a document."""
