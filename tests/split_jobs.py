@@ -1,6 +1,10 @@
 """Work on split models for other processes, which import it from here."""
 
-from functools import partial
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import forkserver
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
@@ -11,10 +15,12 @@ from halfstep.api.profiling import _profile
 from halfstep.api.training import _train
 from halfstep.engine import split_trainer
 from halfstep.engine.parallel import gradient_sums
-from halfstep.engine.parallel.processes import run_in_processes
+from halfstep.engine.parallel.joining import joined
+from halfstep.engine.parallel.place import Place
 from halfstep.engine.parallel.world import World
 from halfstep.engine.trainer import Trainer
 from halfstep.errors import TrainingError
+from halfstep.models import gpt
 
 
 def train(request, world):
@@ -61,6 +67,17 @@ def train_and_count(request, world):
         return train(request, world), world.gather(seen[0])
 
 
+def train_compiled(request, world):
+    """Also how many graphs each process has traced. No code is generated for them."""
+    graphs = []
+    torch.compiler.reset()
+    block = torch.compile(
+        gpt.Block.compute, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    with patch.object(gpt, "_compiled_block", lambda: block):
+        return train(request, world), world.gather(len(graphs))
+
+
 def _each(jobs, world):
     """With limits so low that a tiny model has large gradients, and several files."""
     with (
@@ -71,7 +88,22 @@ def _each(jobs, world):
         return {name: job(world) for name, job in jobs.items()}
 
 
+def _each_at(place, jobs):
+    with joined(place) as world:
+        return _each(jobs, world)
+
+
 def run_each(jobs, devices):
-    """Several jobs in the same processes, since starting those is what takes the time."""
-    job = partial(_each, jobs)
-    return job(World()) if devices == 1 else run_in_processes(job, devices)
+    """Several jobs in the same processes. Imports take the time, so these are forks of one that made them."""
+    forkserver.set_forkserver_preload(
+        ["halfstep.api.training", "halfstep.api.profiling", "torch._dynamo", "torch.distributed.fsdp"]
+    )
+    forkserver.ensure_running()
+    if devices == 1:
+        return _each(jobs, World())
+    context = multiprocessing.get_context("forkserver")
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(devices, context) as pool:
+        store = Path(folder, "store").as_uri()
+        places = [Place(rank, devices, rank, "127.0.0.1", store, "halfstep") for rank in range(devices)]
+        first, *_ = pool.map(_each_at, places, [jobs] * devices)
+        return first

@@ -98,6 +98,9 @@ def runs(folder):
     add("skipped", "pipeline 2", job=partial(split_jobs.train_with_overflow, SPOILT, 2, False), **FEW)
     add("lost", "FSDP 2", job=partial(split_jobs.train_with_overflow, SPOILT, 1, True), max_steps=1)
     add("profile", "pipeline 2", [RECOMPUTE], job=split_jobs.profile)
+    profiled = ["model.dropout=0", "trainer.profile_step=2"]
+    add("uncompiled", "alone", profiled[:1], batch_size=8, **FEW)
+    add("compiled", "tensor 2", profiled, split_jobs.train_compiled, compile=True, batch_size=8, **FEW)
     start = dict(init=folder / "modern, alone", max_steps=1, precision="fp64")
     add("init", "alone", **start)
     add("init", "tensor 2, FSDP 2", job=split_jobs.train_and_count, **start)
@@ -148,6 +151,12 @@ def test_only_tensor_parallelism_changes_the_dropout_within_a_layer(runs):
     assert_same_run(runs["inner dropout", "pipeline 2"], alone, 1e-8)
     ours, theirs = (metric_rows(run.folder)[0]["loss"] for run in (runs["inner dropout", "tensor 2"], alone))
     assert 1e-6 < abs(ours / theirs - 1) < 0.1
+
+
+def test_slices_are_compiled_once_although_the_first_is_profiled(runs):
+    run, graphs = runs["compiled", "tensor 2"]
+    assert graphs == [1, 1]
+    assert_same_run(run, runs["uncompiled", "alone"], 1e-8)
 
 
 def test_a_run_that_resumes_in_one_layout_after_another_stays_the_same(runs):
