@@ -31,7 +31,7 @@ check-installs: $(INSTALLED)
 # Installing also compiles the kernels, so it is done again when they change.
 $(INSTALLED): pyproject.toml setup.py requirements.lock $(wildcard src/halfstep/kernels/csrc/*)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint requirements.lock --editable '.[dev]'
 	touch $@
 
 # Records what is installed, without PyTorch's build label, so that each platform gets its own build.
