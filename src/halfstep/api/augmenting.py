@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halfstep.api.launching import Request
 from halfstep.api.start import find_start
 from halfstep.compat.configs import load_config
 from halfstep.config.ctc import CtcConfig
@@ -31,7 +32,8 @@ class Augmented:
 
 def augment(config: Source, overrides: Sequence[str] = (), *, audio: Source, seed: int = 0) -> Augmented:
     """One draw of a recogniser's augmentation. `config` and `overrides` are as for `train`."""
-    loaded = load_config(os.fspath(config), [overrides] if isinstance(overrides, str) else overrides)
+    request = Request.of(config, overrides, {})
+    loaded = load_config(request.source, request.overrides)
     if not isinstance(loaded.config, CtcConfig):
         raise UserError(f"{config} is for the task {loaded.config.task}. Give a speech recogniser's config.")
     settled, _ = find_start(loaded, None, {})

@@ -79,7 +79,7 @@ def settings_from(flags: RunFlags) -> dict[str, Any]:
     for name, least in _LEAST.items():
         check_count(name, given.get(name), least)
     for name in given.keys() & {"train", "val"}:
-        given[name] = [path for paths in as_list(given[name]) for path in split_paths(paths)]
+        given[name] = split_paths(given[name])
     if "init" in given:
         given["init"] = os.fspath(given["init"])
     if "feature_style" in given:
@@ -88,9 +88,13 @@ def settings_from(flags: RunFlags) -> dict[str, Any]:
     return settings | {key: None for name, keys in _REPLACED.items() if name in given for key in keys}
 
 
-def split_paths(paths: str) -> list[str]:
-    """Several files may be named with commas between them."""
-    return [paths] if Path(paths).exists() else split_at_commas(paths) or [paths]
+def split_paths(sources: Sources) -> list[str]:
+    """Each may name several files, with commas between them."""
+    paths = []
+    for source in as_list(sources):
+        is_file = os.path.exists(source)  # noqa: PTH110 (pathlib raises for a long list)
+        paths += [source] if is_file else split_at_commas(source) or [source]
+    return paths
 
 
 def out_folder(flags: RunFlags) -> Path | None:

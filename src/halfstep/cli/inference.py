@@ -50,7 +50,7 @@ def evaluate(
     from halfstep.api.flags import split_paths
 
     loaded = load(model, device, devices, precision, tokenizer=tokenizer, feature_style=feature_style)
-    files = [path for paths in data for path in split_paths(paths)]
+    files = split_paths(data)
     if isinstance(loaded, halfstep.Recognizer):
         scores = loaded.evaluate(files, batch_size=batch_size, channel=channel, clean_up=clean_up)
         text = loaded.describe_scores(scores, clean_up=clean_up)

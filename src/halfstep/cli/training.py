@@ -104,7 +104,7 @@ def check(config: str, overrides: list[str], flags: "RunFlags", as_json: Json = 
                 f"--{given[0].replace('_', '-')} needs a config, and {first} is data. Leave it out."
             )
         else:
-            found = check_manifest(*(path for paths in (config, *overrides) for path in split_paths(paths)))
+            found = check_manifest(*split_paths([config, *overrides]))
     if as_json:
         print_json(found)
     else:

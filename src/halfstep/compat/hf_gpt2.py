@@ -21,7 +21,7 @@ from halfstep.data.text_tokenizers import Characters, Pieces, Subwords, Tokenize
 from halfstep.errors import UserError
 from halfstep.messages import listed, note
 from halfstep.models.gpt import EMBEDDING, HEAD
-from halfstep.models.gpt_weights import without_values
+from halfstep.models.gpt_weights import saved_name, without_values
 from halfstep.tasks.folder import check_shapes
 from halfstep.tasks.language import TrainedGpt
 from halfstep.tasks.tensor_files import StoredTensors
@@ -126,7 +126,7 @@ def read_gpt2(folder: Path, supplied: Callable[[], Tokenizer | None]) -> Trained
         stored = ChainMap(*map(StoredTensors, files))  # type: ignore[arg-type]  # none stays once it is read
 
     def source(name: str) -> Tensor:
-        name = EMBEDDING if name == HEAD and config.tie_embeddings else name
+        name = saved_name(config, name)
         weight = stored[keys[_their_name(name)]].float()
         if name in (EMBEDDING, HEAD):
             return F.pad(weight[: tokenizer.size], (0, 0, 0, config.padded(tokenizer.size) - tokenizer.size))
@@ -154,9 +154,7 @@ def require_gpt2_shape(config: GptConfig, name: object) -> None:
 def write_gpt2(folder: Path, trained: TrainedGpt) -> None:
     config, tokenizer = trained.config, trained.tokenizer
     weights = {}
-    for name, blank in without_values(
-        config.model_copy(update={"bias": True}), tokenizer.size
-    ).named_parameters():
+    for name, blank in without_values(config.with_value("bias", True), tokenizer.size).named_parameters():
         is_absent = not config.bias and name.endswith(".bias") and "norm" not in name
         weight = torch.zeros(blank.shape) if is_absent else trained.source(name).float()
         key = "transformer." * (name != HEAD) + _their_name(name)

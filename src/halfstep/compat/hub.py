@@ -124,11 +124,8 @@ def _explain(error: Exception, repository: str) -> str:
             f"its Hugging Face repository is gated. Accept the terms at https://huggingface.co/{repository}, "
             "then set HF_TOKEN or run `hf auth login`."
         )
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status in (
-        401,
-        403,
-        404,
-    ):
+    is_unknown = isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+    if is_unknown or status in (401, 403, 404):
         return (
             f"Hugging Face has no repository {repository} that is open to you. Check the path or the name. "
             "A private repository needs HF_TOKEN, and a model that is only on NGC must be fetched there."

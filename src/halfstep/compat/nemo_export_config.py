@@ -115,10 +115,8 @@ def _jasper_obstacles(encoder: JasperConfig) -> Iterator[str]:
     for index, block in enumerate(encoder.blocks):
         before = encoder.blocks[:index]
         is_after_dense = bool(before) and before[-1].residual == "dense"
-        is_dense, is_strided_residual = (
-            block.residual == "dense",
-            block.residual != "none" and block.stride > 1,
-        )
+        is_dense = block.residual == "dense"
+        is_strided_residual = block.residual != "none" and block.stride > 1
         obstacles = {
             "a residual connection across several strides (stride_last avoids them)": (
                 is_strided_residual and block.total_stride != block.stride

@@ -104,10 +104,8 @@ def _translate_loggers(manager: Block) -> None:
     else:
         manager.ignore("wandb_logger_kwargs", SWITCHED_OFF)
     for logger in _OTHER_LOGGERS:
-        switch, reason = (
-            f"create_{logger}_logger",
-            "metrics go to metrics.jsonl, TensorBoard and Weights & Biases only",
-        )
+        switch = f"create_{logger}_logger"
+        reason = "metrics go to metrics.jsonl, TensorBoard and Weights & Biases only"
         manager.ignore(f"{switch} {logger}_logger_kwargs", reason)
         if manager.peek(switch) not in OFF and not manager.is_overridden(switch):
             manager.translation.notes.append(f"{manager.spelling(switch)} has no effect: {reason}")

@@ -83,11 +83,9 @@ def _translate_encoder(model: Block) -> None:
     """As in NeMo, an encoder with a config of its own starts from random weights."""
     from halfstep.compat import hf_bert, hf_folder  # they load PyTorch, which other configs do without
 
-    translation, encoder, tokenizer = (
-        model.translation,
-        model.child("language_model"),
-        model.child("tokenizer"),
-    )
+    translation = model.translation
+    encoder = model.child("language_model")
+    tokenizer = model.child("tokenizer")
     encoder.refuse_if_on({"lm_checkpoint nemo_file": "an encoder in NeMo's format (give --init MODEL)"})
     tokenizer.refuse_if_on({"tokenizer_model special_tokens": "tokenizers other than Hugging Face's"})
     if translation.is_fine_tuning:

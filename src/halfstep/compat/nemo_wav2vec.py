@@ -103,10 +103,8 @@ def _translate_transformer(block: Block) -> int:
 def _translate_quantizers(model: Block, width: int, final_width: int) -> None:
     block, loss, translation = model.child("quantizer"), model.child("loss"), model.translation
     loss.copy("objective", {"feature_loss_weight": "feature_weight"})
-    of_targets, of_inputs = (
-        block.get("quantize_targets", bool, True),
-        block.get("quantize_input", bool, False),
-    )
+    of_targets = block.get("quantize_targets", bool, True)
+    of_inputs = block.get("quantize_input", bool, False)
     is_shared = of_targets and of_inputs and block.get("same_quantizer", bool, False)
     block.ignore("same_quantizer", "quantize_targets and quantize_input are not both on")
     block.put("model.share_quantizer", is_shared, "same_quantizer")

@@ -74,10 +74,8 @@ def _read_index(path: Path) -> _Index:
     elif header.startswith(_LAZY):
         version, code, _, count, dimensions, documents = struct.unpack_from("<6Q", header, len(_LAZY))
         dtype, sizes = _token_type(code, path), Mapped(path, _WIDE, dimensions, 56 + 16 * (count + 1))
-        starts, end = (
-            Mapped(path, _WIDE, count, 56 + 8 * (count + 1)),
-            sizes.offset + 8 * (dimensions + documents),
-        )
+        starts = Mapped(path, _WIDE, count, 56 + 8 * (count + 1))
+        end = sizes.offset + 8 * (dimensions + documents)
         unit, total = 1, int(Mapped(path, _WIDE, count + 1, starts.offset)[-1])
     elif header.startswith(_RETRIEVAL):
         raise _not_text(path, "RETRO's padded chunks (retmmap)")

@@ -44,9 +44,8 @@ class Outline:
     def validates_after(self, step: int) -> bool:
         """`step` counts the steps that are done."""
         period = self.validation_period
-        return step == self.total_steps or math.floor(step / period + 1e-9) > math.floor(
-            (step - 1) / period + 1e-9
-        )
+        before, now = (math.floor(done / period + 1e-9) for done in (step - 1, step))
+        return step == self.total_steps or now > before
 
     def report(self) -> None:
         config, schedule, total = self.config, self.schedule, self.total_steps

@@ -63,9 +63,7 @@ class SplitTrainer(Trainer[Batch]):
         return found
 
     def has_finite_state(self) -> bool:
-        tensors = [*self.split.pieces.values(), *self.optimizer_tensors().values()]
-        is_finite = bool(torch.stack([tensor.sum().isfinite().cpu() for tensor in tensors]).all())
-        return all(self.world.gather(is_finite))
+        return all(self.world.gather(self._is_finite_with(self.split.pieces.values())))
 
     def _scores(self, batches: Iterator[Batch], most: int) -> Iterator[tuple[Batch, Score]]:
         """FSDP needs as many forward passes in every process, so some may be of the filler."""

@@ -67,9 +67,8 @@ class Steps(Generic[Batch]):
         feed = self.task.train
         if feed.sizes is None or self.world.grid.is_split:
             return
-        if (
-            micro := feed.load(feed.plan.largest(feed.sizes, numbers))
-        ).size > 1.1 * seen_size and micro.count:
+        micro = feed.load(feed.plan.largest(feed.sizes, numbers))
+        if micro.size > 1.1 * seen_size and micro.count:
             # Said first, since a system that runs out of memory kills without a word.
             say(f"trying the run's largest micro-batch ({describe_batch(micro, self.task.size_unit)})")
             with explaining_memory([micro], self.task.size_unit, self._remedy):

@@ -4,7 +4,7 @@ import heapq
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -186,7 +186,10 @@ class Trainer(Generic[Batch]):
         ]
 
     def has_finite_state(self) -> bool:
-        tensors = [*self.model.state_dict().values(), *self.optimizer_tensors().values()]
+        return self._is_finite_with(self.model.state_dict().values())
+
+    def _is_finite_with(self, weights: Iterable[Tensor]) -> bool:
+        tensors = [*weights, *self.optimizer_tensors().values()]
         return bool(torch.stack([tensor.sum().isfinite().cpu() for tensor in tensors]).all())
 
     @torch.no_grad()

@@ -1,19 +1,22 @@
 """A GPT's first weights. Each is drawn whole from the seed and its name, whoever is to hold it."""
 
-import zlib
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from halfstep.config.gpt import GptConfig
 from halfstep.kernels import native
 from halfstep.models.gpt import EMBEDDING, HEAD, Gpt
-from halfstep.nn.weights import Linear, Weighted
+from halfstep.nn.weights import Linear, Weighted, generator_for
 
 Source = Callable[[str], Tensor]
 """Gives the whole weight of this name, on the CPU."""
+
+
+def saved_name(config: GptConfig, name: str) -> str:
+    """A tied weight has only its first."""
+    return EMBEDDING if name == HEAD and config.tie_embeddings else name
 
 
 def without_values(config: GptConfig, vocabulary: int) -> Gpt:
@@ -28,16 +31,15 @@ class Drawn:
         self.model, self.seed = without_values(config, vocabulary), seed
 
     def __call__(self, name: str) -> Tensor:
-        name = EMBEDDING if name == HEAD and self.model.config.tie_embeddings else name
+        name = saved_name(self.model.config, name)
         layer = self.model.get_submodule(name.rpartition(".")[0])
         values = torch.zeros(self.model.get_parameter(name).shape)
         if name.endswith(".bias"):
             return values
         if not isinstance(layer, Weighted):
             return values + 1
-        own_seed = np.random.SeedSequence([self.seed, zlib.crc32(name.encode())]).generate_state(1)[0]
         real = values[: self.model.vocabulary] if name in (EMBEDDING, HEAD) else values
-        real.normal_(0, float(layer.init), generator=torch.Generator().manual_seed(int(own_seed)))
+        real.normal_(0, float(layer.init), generator=generator_for(self.seed, name))
         return values
 
 

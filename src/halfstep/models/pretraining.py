@@ -65,10 +65,8 @@ class PretrainingNetwork(nn.Module):
             code_logits = logits.index_select(0, masked) if contrast.unmasked_too else logits
             if contrast.pool is not None:
                 pool = to_device(contrast.pool, wave.device)
-                targets, codes = (
-                    torch.cat([targets, quantizer.look_up(pool).to(dtype)]),
-                    torch.cat([codes, pool]),
-                )
+                targets = torch.cat([targets, quantizer.look_up(pool).to(dtype)])
+                codes = torch.cat([codes, pool])
         targets = self.target_projection(targets)  # [candidates, final]
         if self.target_gate:
             targets = F.glu(self.target_gate(targets))

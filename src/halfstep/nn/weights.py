@@ -163,11 +163,15 @@ def module_list(modules: Iterable[Module]) -> Sequence[Module]:
     return cast(Sequence[Module], nn.ModuleList(modules))
 
 
+def generator_for(seed: int, name: str) -> torch.Generator:
+    own_seed = np.random.SeedSequence([seed, zlib.crc32(name.encode())]).generate_state(1)[0]
+    return torch.Generator().manual_seed(int(own_seed))
+
+
 def initialize(model: nn.Module, seed: int) -> None:
     for name, module in model.named_modules():
         if isinstance(module, Weighted):
-            own_seed = np.random.SeedSequence([seed, zlib.crc32(name.encode())]).generate_state(1)[0]
-            module.draw(torch.Generator().manual_seed(int(own_seed)))
+            module.draw(generator_for(seed, name))
 
 
 def prepare(model: nn.Module, dtype: torch.dtype) -> None:

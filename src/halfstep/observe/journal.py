@@ -64,10 +64,8 @@ class Journal:
                 warn(f"{len(self._faults):,} examples are left out so far: see {self.folder / LEFT_OUT}")
 
     def add_profile(self, profile: Profile, step: int) -> None:
-        self.record.top_ops, self.record.profiled_step = (
-            [dataclasses.asdict(op) for op in profile.ops[:10]],
-            step,
-        )
+        self.record.top_ops = [dataclasses.asdict(op) for op in profile.ops[:10]]
+        self.record.profiled_step = step
         if self.folder:
             with _never_fatal("the profile"):
                 profile.write(self.folder / PROFILE)

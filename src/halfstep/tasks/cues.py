@@ -140,9 +140,8 @@ def _lines(group: list[_Unit]) -> tuple[str, ...]:
 
     def cost(cut: int) -> tuple[bool, float]:
         upper, lower = ends[cut - 1] - len(group[0].space), ends[-1] - ends[cut - 1] - len(group[cut].space)
-        return max(upper, lower) > LINE_COLUMNS, abs(upper - lower) + 8 * _break_cost(
-            *group[cut - 1 : cut + 1]
-        )
+        is_too_long = max(upper, lower) > LINE_COLUMNS
+        return is_too_long, abs(upper - lower) + 8 * _break_cost(group[cut - 1], group[cut])
 
     if len(group) == 1 or columns(written(group)) <= LINE_COLUMNS:
         return (written(group),)

@@ -10,8 +10,8 @@ import torch
 from halfstep.config.gpt import GptConfig
 from halfstep.config.language import LanguageConfig
 from halfstep.data.text_tokenizers import Tokenizer, read_tokenizer
-from halfstep.models.gpt import EMBEDDING, HEAD, Gpt, forward_flops
-from halfstep.models.gpt_weights import Source, without_values
+from halfstep.models.gpt import Gpt, forward_flops
+from halfstep.models.gpt_weights import Source, saved_name, without_values
 from halfstep.tasks.folder import WEIGHTS, check_shapes, read_description, read_section, write_description
 from halfstep.tasks.language_batches import TokenBatch
 from halfstep.tasks.task import Feed, Loss, Metrics, Score
@@ -33,9 +33,7 @@ def read_gpt(folder: Path) -> TrainedGpt:
     tokenizer = read_tokenizer(description.get("tokenizer", {}), folder)
     weights = StoredTensors(folder / WEIGHTS)
     check_shapes(dict(without_values(config, tokenizer.size).named_parameters()), weights, folder)
-    return TrainedGpt(
-        config, tokenizer, lambda name: weights[EMBEDDING if name == HEAD and config.tie_embeddings else name]
-    )
+    return TrainedGpt(config, tokenizer, lambda name: weights[saved_name(config, name)])
 
 
 def scores_from(total: float, tokens: float) -> Metrics:

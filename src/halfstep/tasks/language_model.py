@@ -59,10 +59,8 @@ class LanguageModel:
     ) -> Any:
         """A `Completion` for one prompt, or a list for several. A temperature of 0 is greedy."""
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
-        sampling, size = (
-            Sampling(max_tokens, temperature, top_k, top_p, seed),
-            _size(batch_size, _PROMPTS_AT_ONCE),
-        )
+        sampling = Sampling(max_tokens, temperature, top_k, top_p, seed)
+        size = _size(batch_size, _PROMPTS_AT_ONCE)
         encoded, chosen = self._encode(texts), [list[Choice]() for _ in texts]
         order = sorted(range(len(texts)), key=lambda number: len(encoded[number]))
         for first in range(0, len(order), size):

@@ -164,9 +164,8 @@ class Punctuator:
         scores = torch.zeros(len(tokens), len(model.marks) + len(model.capitals))
         for batch in _batches(spans, batch_size, _BATCH_TOKENS[self._device.type]):
             for span, log_probs in zip(batch, self._log_probs(tokens, batch), strict=True):
-                scores[span.first : span.last] += log_probs[1 + span.first - span.start :][
-                    : span.last - span.first
-                ]
+                judged = log_probs[1 + span.first - span.start : 1 + span.last - span.start]
+                scores[span.first : span.last] += judged
         mark_places = bounds[1:] - 1 if self._network.config.mark_token == "last" else bounds[:-1]
         marks = scores[mark_places, : len(model.marks)].argmax(1).tolist()
         cases = scores[bounds[:-1], len(model.marks) :].argmax(1).tolist()

@@ -140,10 +140,8 @@ class Recognizer:
                     warn(fault)
                     yield Transcript(utterance.path, fields=utterance.fields, error=fault)
                     continue
-                path, times = (
-                    reading.path(),
-                    (self.network.seconds_per_frame, utterance.offset, heard.seconds),
-                )
+                path = reading.path()
+                times = (self.network.seconds_per_frame, utterance.offset, heard.seconds)
                 words = timed_words(path, self.vocabulary, reading.loudness(), *times)
                 yield Transcript(utterance.path, self.vocabulary.decode(path.tokens), words, utterance.fields)
 

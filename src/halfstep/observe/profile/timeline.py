@@ -121,11 +121,9 @@ class _Reader:
         if outer := parent or self._innermost(main, span.start):
             span.phase = outer.phase
         if parent:
-            span.module, span.is_backward, span.is_repeat = (
-                parent.module,
-                parent.is_backward,
-                parent.is_repeat,
-            )
+            span.module = parent.module
+            span.is_backward = parent.is_backward
+            span.is_repeat = parent.is_repeat
         if _is_operator(name):
             span.kind = "operation"
         elif name.startswith(_NODE):
