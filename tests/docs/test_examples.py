@@ -28,6 +28,7 @@ NOT_RUN = {
     "nsys": "it needs a GPU; the halfstep command in it runs",
     "python benchmarks": "they take minutes, real data or a GPU; their own parsers read the arguments",
     "make": "it installs, or runs these tests",
+    "source": "the tests have their environment already",
     "pytest": "it runs these tests",
     "pip": "it installs, as `make check-installs` does",
     "python3 -m venv": "it installs NeMo",

@@ -32,12 +32,14 @@ def _library_path(name: str) -> Path | None:
     return next(Path(__file__).parent.glob(f"_{name}.*so"), None)
 
 
+def _runnable() -> list[str]:
+    wide = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(torch.backends.cpu.get_cpu_capability(), [])
+    return [*wide, "portable"]
+
+
 def instruction_sets() -> list[str]:
     """Those that were built and that this CPU can run, the fastest first."""
-    runnable = {"AVX512": ["avx512", "avx2"], "AVX2": ["avx2"]}.get(
-        torch.backends.cpu.get_cpu_capability(), []
-    )
-    return [name for name in [*runnable, "portable"] if _library_path(name)]
+    return [name for name in _runnable() if _library_path(name)]
 
 
 @functools.cache
@@ -48,11 +50,11 @@ def _default() -> str:
             choices = ", ".join([*available, PLAIN])
             raise UserError(f"HALFSTEP_KERNELS is {wanted!r}, which cannot run here. Use one of: {choices}.")
         return wanted
-    if not available:
+    if (best := _runnable()[0]) not in available:
+        instead = f"the slower {available[0]} ones" if available else "slower plain PyTorch operations"
         note(
-            "the tuned CPU kernels were not built, so slower plain PyTorch operations stand in. "
-            "Install gcc or clang, then run `make -B install` (or `pip install --force-reinstall --no-deps "
-            ".`)."
+            f"the tuned {best} kernels were not built, so {instead} stand in. Install gcc or clang, then run "
+            "`make -B install`, or `pip install --verbose --force-reinstall --no-deps --no-cache-dir .`."
         )
     return available[0] if available else PLAIN
 
