@@ -49,3 +49,10 @@ def test_dropout_falls_on_the_branch_and_the_gradient_knows_where(build):
         return torch.stack([total, F.layer_norm(total, [45], weight)])
 
     assert_all_close(actual, with_gradients(with_that_mask, *inputs), 1e-5)
+
+
+def test_whole_numbers_reach_the_kernel_as_fractions_do(build):
+    stream, weight, bias = torch.randn(3, 5), torch.randn(5), torch.randn(5)
+    for branch in (None, Branch(stream, gain=1, rate=0)):
+        total, normed = add_and_norm(stream, branch, weight, bias, 1, torch.float32)
+        assert_all_close([normed], [F.layer_norm(total, (5,), weight, bias, 1.0)], 1e-5)
