@@ -242,3 +242,27 @@ def test_the_manifest_trains_as_it_is(source, tones, train, tmp_path):
     files |= {f"{line.line}.txt": line.text for line in lines} | {"1.wav": b"RIFF"}
     manifests = prepare_folder(source(files), tmp_path / "dest")
     assert train(train=manifests["train"], max_steps=2).steps == 2
+
+
+def test_dest_may_name_the_manifest(source, tmp_path):
+    folder, data = source({"a/1.wav": 1, "a/1.txt": "one", "b/1.wav": 1, "b/1.txt": "two"}), tmp_path / "data"
+    prepare_folder(folder / "a", data)
+    archive = shutil.make_archive(tmp_path / "b", "zip", folder / "b")
+    assert prepare_folder(tmp_path / archive, data / "dev.jsonl") == {"dev": data / "dev.jsonl"}
+    lines = read_manifests([data / "train.json", data / "dev.jsonl"], need_text=True)
+    assert [(line.text, soundfile.info(line.path).duration) for line in lines] == [("one", 1), ("two", 1)]
+    (folder / "b").rename(folder / "test")
+    with pytest.raises(UserError, match=r"has the parts train, test, and .* is one manifest"):
+        prepare_folder(folder, data / "all.json")
+
+
+def test_a_manifest_of_other_recordings_is_not_lost(source, tmp_path, said):
+    folder, data = source({"a/1.wav": 1, "a/1.txt": "one", "b/1.wav": 1, "b/1.txt": "two"}), tmp_path / "data"
+    prepare_folder(folder / "a", data)
+    source({"a/2.wav": 1, "a/2.txt": "more"})
+    first = prepare_folder(folder / "a", data)["train"].read_text()
+    assert [path.name for path in data.iterdir()] == ["train.json"]
+    second = prepare_folder(folder / "b", data)["train"].read_text()
+    assert "listed other recordings, and is kept as train.json.old1" in said.text
+    prepare_folder(folder / "a", data)
+    assert [path.read_text() for path in sorted(data.iterdir())] == [first, first, second]

@@ -31,6 +31,7 @@ RECORDINGS = "a.wav talk.wav talk.mp3 recordings/a.wav lectures/a/talk.wav lectu
 TEXTS = "text.txt train.txt dev.txt test.txt notes.txt input.txt other.txt"
 TEXTS += " tatoeba/train.txt tatoeba/dev.txt tatoeba/test.txt"
 COPIES = {
+    "my_recordings": "test_recordings",
     "runs/an4": "runs/asr runs/an4-best runs/demo/1",
     "model.nemo": "QuartzNet15x5Base-En.nemo hub/nvidia/stt_en_conformer_ctc_small/model.nemo",
     "megatron_gpt_config.yaml": "megatron_gpt_2024.yaml",

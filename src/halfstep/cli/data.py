@@ -51,7 +51,9 @@ def folder(
     source: Annotated[
         Path, Argument(metavar="SOURCE", help="A folder or archive of recordings and their text, or a table.")
     ],
-    dest: Manifests,
+    dest: Annotated[
+        Path, Argument(metavar="DEST", help="The folder for the manifests, or one such as data/test.json.")
+    ],
     encoding: Annotated[
         str | None, Option(metavar="NAME", help="That of files that are not Unicode, such as cp1251.")
     ] = None,

@@ -9,7 +9,7 @@ from pathlib import Path
 from halfstep.config.speech_data import SpeechSplit
 from halfstep.data.corpus import in_threads, inspect, measure
 from halfstep.data.manifest import Utterance
-from halfstep.data.preparing import Record, record_of, write_manifests
+from halfstep.data.preparing import Record, folder_of, record_of, write_manifests
 from halfstep.data.splits import MOST_LINES_OPENED
 from halfstep.data.text import tidy
 from halfstep.errors import UserError
@@ -52,13 +52,13 @@ class LeftOut:
     def summaries(self, most: int = _MOST_SHOWN) -> list[str]:
         return [f"{len(cases):,} {cause}:{listed(cases, most)}" for cause, cases in self._cases.items()]
 
-    def report(self, dest: Path) -> None:
-        (dest / LEFT_OUT).unlink(missing_ok=True)
+    def report(self, log: Path) -> None:
+        log.unlink(missing_ok=True)
         for summary in self.summaries():
             warn(f"leaving out {summary}")
         if (most := max(map(len, self._cases.values()), default=0)) > _MOST_SHOWN:
-            (dest / LEFT_OUT).write_text("\n".join([*self.summaries(most), ""]), "utf-8", "backslashreplace")
-            note(f"{dest / LEFT_OUT} names all that is left out")
+            log.write_text("\n".join([*self.summaries(most), ""]), "utf-8", "backslashreplace")
+            note(f"{log} names all that is left out")
 
 
 def split_named(name: str) -> str | None:
@@ -90,16 +90,25 @@ def write_entries(
     stated: Mapping[str, float] = {},
 ) -> dict[str, Path]:
     """`stated` has lengths in seconds by file name, which spare a large split the opening of its files."""
+    suffix, log = ".json", dest / LEFT_OUT
+    if (folder := folder_of(dest)) != dest:
+        if len(splits) > 1:
+            raise UserError(
+                f"{source} has the parts {', '.join(splits)}, and {dest} is one manifest. "
+                "Give a folder for them, or prepare one part."
+            )
+        splits = {dest.stem: next(iter(splits.values()), [])}
+        suffix, log, dest = dest.suffix, dest.with_suffix(f".{LEFT_OUT}"), folder
     records = {name: _records(name, entries, dest, left_out, stated) for name, entries in splits.items()}
     if not any(records.values()):
         causes = "".join(f"\n{summary}" for summary in left_out.summaries())
         raise UserError(f"{source} has no usable recording with a transcript.{causes}")
     dest.mkdir(parents=True, exist_ok=True)
-    left_out.report(dest)
+    left_out.report(log)
     for name in [name for name in records if not records[name]]:
         warn(f"no clip is left for {name}, so it gets no manifest")
         del records[name]
-    return write_manifests(records, dest)
+    return write_manifests(records, dest, suffix)
 
 
 def _records(

@@ -9,7 +9,7 @@ from halfstep.data.archives import is_archive
 from halfstep.data.audio import AUDIO_SUFFIXES, find_files
 from halfstep.data.entries import Entry, LeftOut, split_in, split_named, with_text, write_entries
 from halfstep.data.lines import TextReader
-from halfstep.data.manifest import MAX_TRANSCRIPT_BYTES, looks_like_manifest
+from halfstep.data.manifest import MANIFEST_SUFFIXES, MAX_TRANSCRIPT_BYTES, looks_like_manifest
 from halfstep.data.preparing import absolute, explained_failures, unpacked
 from halfstep.data.recordings import TEXT_SUFFIXES, Recordings, pair_up
 from halfstep.data.table_columns import NoTextColumnError
@@ -31,7 +31,10 @@ def prepare_folder(
     audio_column: str | None = None,
     text_column: str | None = None,
 ) -> dict[str, Path]:
-    """Write `train.json` to `dest`, and `dev.json` and `test.json` if the source has such parts."""
+    """Write `train.json` to `dest`, and `dev.json` and `test.json` if the source has such parts.
+
+    A `dest` such as `data/test.json` is itself the manifest.
+    """
     source, dest, reader, left_out = absolute(source), absolute(dest), TextReader(encoding), LeftOut()
     chosen = {role: name for role, name in (("audio", audio_column), ("text", text_column)) if name}
     if not source.exists():
@@ -59,7 +62,7 @@ def prepare_folder(
 def _read_table(path: Path, reader: TextReader, chosen: Mapping[str, str], left_out: LeftOut) -> list[Entry]:
     if path.suffix.lower() in AUDIO_SUFFIXES:
         raise UserError(f"{path} is one recording. {_EXPECTED}")
-    if path.suffix.lower() in (".json", ".jsonl") and looks_like_manifest(path):
+    if path.suffix.lower() in MANIFEST_SUFFIXES and looks_like_manifest(path):
         raise UserError(f"{path} is a manifest already. Train on it with --train.")
     recordings = Recordings(path.parent)
     table = Table(path, reader, recordings)

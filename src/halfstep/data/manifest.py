@@ -21,6 +21,7 @@ from halfstep.messages import counted, listed, note
 
 MAX_LINE_CHARACTERS = 4_000_000
 MAX_TRANSCRIPT_BYTES = 4 << 20
+MANIFEST_SUFFIXES = (".json", ".jsonl")
 AUDIO_KEYS = ("audio_filepath", "audio_filename", "audio_file")
 EXPECTED_FORM = (
     "A manifest is UTF-8 text with one JSON object on each line, such as\n"
@@ -196,11 +197,17 @@ def _numbered_lines(manifest: str) -> Iterator[tuple[int, str]]:
         tried = Path(manifest).absolute()
         raise UserError(f"the manifest {manifest} does not exist (tried {tried}). Check the path.") from None
     except IsADirectoryError:
-        raise UserError(f"{manifest} is a folder. Name the manifest file itself. {EXPECTED_FORM}") from None
+        raise UserError(f"{manifest} is a folder, not a manifest. {_remedy_for(Path(manifest))}") from None
     except OSError as error:
         raise UserError(f"the manifest {manifest} cannot be read: {error.strerror}.") from None
     except UnicodeError:
         raise UserError(f"{manifest} is damaged UTF-16 or UTF-32 text. Save it again as UTF-8.") from None
+
+
+def _remedy_for(folder: Path) -> str:
+    if inside := [str(path) for path in sorted(folder.glob("*.json*")) if path.suffix in MANIFEST_SUFFIXES]:
+        return f"Name the file itself:{listed(inside, 5)}"
+    return f"`halfstep prepare folder` makes one of recordings and their transcripts. {EXPECTED_FORM}"
 
 
 def _filled_lines(text: TextIO, manifest: str) -> Iterator[tuple[int, str]]:

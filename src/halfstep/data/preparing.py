@@ -7,17 +7,18 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from gzip import BadGzipFile
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import soundfile
 
 from halfstep.data.archives import is_archive, unpack
-from halfstep.data.manifest import write_manifest
+from halfstep.data.manifest import MANIFEST_SUFFIXES, iter_lines, write_manifest
 from halfstep.errors import UserError
-from halfstep.messages import counted, listed, say
+from halfstep.messages import counted, listed, say, warn
 
 Record = dict[str, Any]
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, BadGzipFile, zlib.error, lzma.LZMAError, EOFError)
@@ -38,6 +39,11 @@ def absolute(path: Path) -> Path:
     return Path(os.path.abspath(path.expanduser()))  # noqa: PTH100
 
 
+def folder_of(dest: Path) -> Path:
+    """`dest` is a folder, or else names the one manifest to write."""
+    return dest.parent if dest.suffix.lower() in MANIFEST_SUFFIXES and not dest.is_dir() else dest
+
+
 def refuse_unless_archive(source: Path, remedy: str) -> None:
     if not is_archive(source):
         raise UserError(f"{source} is not a folder, nor a whole tar or zip archive. {remedy}")
@@ -45,7 +51,7 @@ def refuse_unless_archive(source: Path, remedy: str) -> None:
 
 def unpacked(archive: Path, dest: Path, remedy: str) -> Path:
     refuse_unless_archive(archive, remedy)
-    folder = dest / "unpacked" / re.sub(r"(?<=.)\.tar$", "", archive.stem)
+    folder = folder_of(dest) / "unpacked" / re.sub(r"(?<=.)\.tar$", "", archive.stem)
     unpack(archive, folder)
     return folder
 
@@ -61,10 +67,27 @@ def refuse_faults(faults: Sequence[str], corpus: Path) -> None:
         raise UserError(f"{counted(len(faults), 'recording')} of {corpus} cannot be used:{listed(faults)}")
 
 
-def write_manifests(splits: Mapping[str, Sequence[Record]], dest: Path) -> dict[str, Path]:
+def write_manifests(
+    splits: Mapping[str, Sequence[Record]], dest: Path, suffix: str = ".json"
+) -> dict[str, Path]:
     dest.mkdir(parents=True, exist_ok=True)
-    manifests = {split: dest / f"{split}.json" for split in splits}
+    manifests = {split: dest / f"{split}{suffix}" for split in splits}
     for split, records in splits.items():
+        _spare_another(manifests[split], records)
         write_manifest(manifests[split], records)
         say(f"{split}: {counted(len(records), 'clip')} in {manifests[split]}")
     return manifests
+
+
+def _spare_another(manifest: Path, records: Sequence[Record]) -> None:
+    """Preparing a corpus again replaces its manifest. That of other recordings may be the only copy."""
+    if not manifest.is_file() or not manifest.stat().st_size:
+        return
+    new = {record["audio_filepath"] for record in records}
+    with suppress(UserError):
+        kept = [line.audio in new for line in iter_lines([manifest], need_text=False, heed_skips=False)]
+        if 2 * sum(kept) >= len(kept):
+            return
+    names = (manifest.with_name(f"{manifest.name}.old{number}") for number in count(1))
+    spare = manifest.rename(next(name for name in names if not name.exists()))
+    warn(f"{manifest} listed other recordings, and is kept as {spare.name}. Give each source its own DEST.")

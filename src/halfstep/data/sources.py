@@ -7,7 +7,14 @@ from itertools import islice
 from pathlib import Path
 
 from halfstep.data.audio import find_audio
-from halfstep.data.manifest import EXPECTED_FORM, Utterance, iter_lines, iter_manifest, looks_like_manifest
+from halfstep.data.manifest import (
+    EXPECTED_FORM,
+    MANIFEST_SUFFIXES,
+    Utterance,
+    iter_lines,
+    iter_manifest,
+    looks_like_manifest,
+)
 from halfstep.errors import UserError
 
 Source = str | os.PathLike[str]
@@ -39,7 +46,7 @@ def iter_utterances(sources: Iterable[str]) -> Iterator[Utterance]:
 
 
 def is_manifest(path: str) -> bool:
-    return Path(path).suffix.lower() in (".json", ".jsonl") or looks_like_manifest(path)
+    return Path(path).suffix.lower() in MANIFEST_SUFFIXES or looks_like_manifest(path)
 
 
 def scored_utterances(manifests: list[str]) -> tuple[int, Iterator[Utterance]]:
