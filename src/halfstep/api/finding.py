@@ -10,6 +10,8 @@ import torch
 from halfstep.compat import hf_folder, hub, nemo_files
 from halfstep.config.features import FeatureStyle
 from halfstep.config.training import PrecisionName
+from halfstep.data.audio import AUDIO_SUFFIXES
+from halfstep.data.manifest import MANIFEST_SUFFIXES
 from halfstep.data.sources import Source
 from halfstep.engine.precision import Precision, choose_precision
 from halfstep.engine.run_folder import RunFolder
@@ -21,6 +23,11 @@ from halfstep.tasks.tensor_files import is_part_of
 
 InferencePrecision = Literal[PrecisionName, "int8"]
 _KINDS = "a run folder, a model folder, a .nemo or .ckpt file, or a Hugging Face repository"
+_NO_MODELS = {
+    **dict.fromkeys(AUDIO_SUFFIXES, "a recording"),
+    **dict.fromkeys([*MANIFEST_SUFFIXES, ".txt", ".csv", ".tsv"], "data"),
+    **dict.fromkeys([".yaml", ".yml"], "a config"),
+}
 _USES = {
     "ctc": ("a speech model", "transcribe"),
     "pretraining": ("a speech model", "transcribe"),
@@ -61,6 +68,8 @@ def find_model(model: Source) -> Path:
         if path.suffix == ".onnx":
             raise UserError(f"{path} is for ONNX Runtime. Give the model that it was exported from.")
         is_inside = path.name in (CONFIG, *hf_folder.WEIGHTS) or is_part_of(path, WEIGHTS)
+        if not is_inside and (kind := _NO_MODELS.get(path.suffix.lower())):
+            raise UserError(f"{path} is {kind}, not a model. Check the arguments' order, and give {_KINDS}.")
         return path.parent if is_inside else path
     if isinstance(model, str) and (repository := hub.repository_named(model)):
         return hub.download(repository, model)
@@ -82,8 +91,8 @@ def require_kind(path: Path, name: Source, task: str) -> None:
         raise UserError(f"task is {task!r}; it must be one of {', '.join(_USES)}.")
     (wanted, _), (found, use) = _USES[task], _USES.get(task_of(path), _USES[task])
     if found != wanted:
-        if task == "language" and path.is_file():
-            nemo_files.refuse_as_language_model(path)
+        if path.is_file():
+            nemo_files.refuse_unreadable(path, task)
         raise UserError(f"{name} is {found}, and {wanted} is needed here. It is for `halfstep {use}`.")
 
 

@@ -34,7 +34,7 @@ Precision = Annotated[
 def evaluate(
     model: Model,
     data: Annotated[
-        list[str], Argument(metavar="DATA...", help="Manifests with transcripts; text for a text model.")
+        list[str], Argument(metavar="DATA", help="Manifests with transcripts; text for a text model.")
     ],
     batch_size: BatchSize = None,
     channel: Channel = None,
@@ -70,9 +70,7 @@ def evaluate(
 def transcribe(
     context: Context,
     model: Model,
-    audio: Annotated[
-        list[str], Argument(metavar="AUDIO...", help="Recordings, folders of them, or manifests.")
-    ],
+    audio: Annotated[list[str], Argument(metavar="AUDIO", help="Recordings, folders of them, or manifests.")],
     output_format: Annotated[
         Literal["text", "json", "srt", "vtt"],
         Option(
@@ -130,7 +128,7 @@ def transcribe(
 
 def punctuate(
     model: Model,
-    file: Annotated[str, Argument(metavar="[FILE]", help="Text; - is standard input.")] = "-",
+    file: Annotated[str, Argument(metavar="FILE", help="Text; - is standard input.")] = "-",
     batch_size: Annotated[
         int | None, Option(min=1, metavar="N", help="Lines in a batch. With 1, each is answered as it comes.")
     ] = None,

@@ -12,9 +12,7 @@ from halfstep.cli.options import Device, Devices, Model, Precision, Tokenizer, l
 
 def generate(
     model: Model,
-    prompts: Annotated[
-        list[str], Argument(metavar="PROMPT...", help="Text to continue; - is standard input.")
-    ],
+    prompts: Annotated[list[str], Argument(metavar="PROMPT", help="Text to continue; - is standard input.")],
     max_tokens: Annotated[int, Option(min=0, metavar="N", help="The most tokens to add.")] = 100,
     temperature: Annotated[float, Option(min=0, metavar="T", help="0 takes the likeliest token.")] = 1.0,
     top_k: Annotated[int | None, Option(min=0, metavar="K", help="Draw from the K likeliest tokens.")] = None,
@@ -51,7 +49,7 @@ def generate(
 
 def tokens(
     sources: Annotated[
-        list[str], Argument(metavar="SOURCE...", help="Text or JSON lines, perhaps .gz, or folders of them.")
+        list[str], Argument(metavar="SOURCE", help="Text or JSON lines, perhaps .gz, or folders of them.")
     ],
     dest: Annotated[Path, Argument(metavar="DEST", help="The folder for the tokens.")],
     tokenizer: Annotated[

@@ -35,6 +35,8 @@ for command in (
     app.command()(command)
 data.prepare.command()(language.tokens)
 app.add_typer(data.prepare, name="prepare")
+for each in (*app.registered_commands, *data.prepare.registered_commands):
+    each.short_help = each.callback.__doc__  # or a list of commands cuts it off at the line's end
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ FeatureStyle = Annotated[
 ]
 Overrides = Annotated[
     list[str] | None,
-    Argument(metavar="[KEY=VALUE]...", help="Overrides in the config's own keys, Hydra style."),
+    Argument(metavar="KEY=VALUE", help="Overrides in the config's own keys, Hydra style."),
 ]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Device = Annotated[Literal["cpu", "cuda"] | None, Option(help="Default: a GPU if there is one.")]
@@ -35,7 +35,7 @@ Precision = Annotated[
     Literal["auto", "fp32", "bf16", "fp16", "fp64"] | None,
     Option(help="auto is the fastest safe type for the device."),
 ]
-BatchSize = Annotated[int | None, Option(min=1, metavar="N", help="Utterances in a batch.")]
+BatchSize = Annotated[int | None, Option(min=1, metavar="N", help="Clips or texts in a batch.")]
 Channel = Annotated[
     int | None, Option(min=0, metavar="N", help="The channel to use, from 0. Default: their average.")
 ]

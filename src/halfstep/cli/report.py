@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 
 def report(
-    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Run folders. Several are overlaid.")],
+    runs: Annotated[list[Path], Argument(metavar="RUN", help="Run folders. Several are overlaid.")],
     audio: Annotated[
         bool, Option("--audio", help="Put the sound of the worst validation examples into the page.")
     ] = False,

@@ -15,7 +15,6 @@ from halfstep.cli.options import (
     FeatureStyle,
     Overrides,
     Precision,
-    Tokenizer,
 )
 
 
@@ -46,7 +45,10 @@ _FLAGS: dict[str, Any] = {
     "new_vocabulary": _switch(
         "--new-vocabulary", "Learn the vocabulary from the training text, in place of any other."
     ),
-    "tokenizer": Tokenizer,
+    "tokenizer": Annotated[
+        str | None,
+        Option(metavar="PATH", help="A language model's tokenizer, or the one that a .ckpt in --init lacks."),
+    ],
     "feature_style": FeatureStyle,
     "device": Device,
     "devices": Devices,

@@ -137,7 +137,7 @@ def _print_findings(found: dict[str, Any]) -> None:
 def average(
     models: Annotated[
         list[str],
-        Argument(metavar="MODEL...", help="Checkpoints or model folders, or a run for its best ones."),
+        Argument(metavar="MODEL", help="Checkpoints or model folders, or a run for its best ones."),
     ],
     dest: Annotated[str, Argument(metavar="DEST", help="The model folder to write.")],
 ) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from halfstep.config.recipes import find_config
 from halfstep.config.schemas import SCHEMAS, own_flags, schema_for
 from halfstep.config.training import TrainingConfig
 from halfstep.config.validation import shown, validate
+from halfstep.data.manifest import MANIFEST_SUFFIXES, iter_lines
 from halfstep.errors import UserError
 
 DEFAULT_EPOCHS = 100
@@ -58,6 +60,11 @@ def load_config(
             f"{path} is a trained model, not a config. Give a YAML file or a recipe's name, and the "
             "model as --init."
         )
+    if _lists_recordings(path):
+        raise UserError(
+            f"{path} is a manifest, not a config. Give a YAML file or a recipe's name, and the manifest "
+            "as --train."
+        )
     document = read_yaml(path)
     is_own = any(document.has(key) for key in _OWN_KEYS) and not nemo_config.has_nemo_sections(document)
     if not is_own:
@@ -66,6 +73,14 @@ def load_config(
     interpolate(document)
     config, ignored = (_read_own if is_own else nemo_config.translate)(document, settings, default_init)
     return LoadedConfig(_with_run_length(config), ignored, document)
+
+
+def _lists_recordings(path: Path) -> bool:
+    """A config may be JSON too."""
+    with suppress(UserError):
+        if path.suffix in MANIFEST_SUFFIXES and path.is_file():
+            return any(iter_lines([path], need_text=False, heed_skips=False))
+    return False
 
 
 def _read_own(

@@ -15,7 +15,9 @@ _ADDRESS = re.compile(rf"(?:https://huggingface\.co/|hf://)({_NAME}/{_NAME})/?")
 _NVIDIA_NAME = re.compile(r"(stt_|asr_|parakeet[_-]|punctuation_en_|canary-|QuartzNet\d|Jasper\d)[\w.-]+")
 _OWNERS = {
     r"bert-(base|large)-[\w-]+": "google-bert",
-    r"distil(bert|roberta)-base[\w-]*": "distilbert",
+    r"distil(bert|roberta)-base[\w-]*|distilgpt2": "distilbert",
+    r"gpt2(-medium|-large|-xl)?": "openai-community",
+    r"wav2vec2-(base|large)-960h[\w-]*": "facebook",
     r"(xlm-)?roberta-(base|large)": "FacebookAI",
 }
 """Of the models that are known by their names alone."""

@@ -14,10 +14,6 @@ from halfstep.errors import UserError
 from halfstep.tasks.folder import is_model_folder, read_description
 
 CHARACTERS = "characters"
-_ALIASES = {
-    **{name: f"openai-community/{name}" for name in ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")},
-    "distilgpt2": "distilbert/distilgpt2",
-}
 _ENDS = ("<|endoftext|>", "</s>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]")
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json")
 _PIECES = ("tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
@@ -38,7 +34,7 @@ def find_tokenizer(name: str) -> Tokenizer:
         return _read(path)
     if name.count(",") == 1:
         return _read(*(Path(part.strip()).expanduser() for part in name.split(",")))
-    if repository := _ALIASES.get(name) or (not path.exists() and hub.repository_named(name)):
+    if repository := hub.repository_named(name):
         if found := tokenizer_in(hub.download_files(repository, name, [*_FILES, *_SETTINGS], "tokenizer")):
             return found
         raise UserError(f"{repository} holds none of {', '.join(_FILES)}. Give {_KINDS}.")

@@ -35,12 +35,13 @@ def last_checkpoint(experiment: Path) -> Path | None:
     return max(whole, key=lambda path: path.stat().st_mtime, default=None)
 
 
-def refuse_as_language_model(file: Path) -> None:
-    """NeMo's language models are all Megatron's. Opening an archive refuses one by itself."""
-    if file.suffix == ".ckpt":
+def refuse_unreadable(file: Path, task: str) -> None:
+    """Opening an archive refuses a damaged one, and NeMo's language models, which are all Megatron's."""
+    if file.suffix != ".ckpt":
+        with nemo_archive.open_archive(file):
+            pass
+    elif task == "language":
         raise UserError(
             f"{file} is a checkpoint of NeMo's, and halfstep reads no language model from those. "
             "Give a model that halfstep trained, or a GPT-2 of Hugging Face's."
         )
-    with nemo_archive.open_archive(file):
-        pass

@@ -1,5 +1,6 @@
 """Command-line overrides in Hydra's style: `key=value`, `+key=value`, `++key=value` and `~key`."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -32,6 +33,8 @@ def apply_overrides(document: Document, overrides: Sequence[str]) -> None:
 def _apply(document: Document, override: str) -> None:
     parsed = _OVERRIDE.fullmatch(override)
     if not parsed or (parsed["value"] is None and parsed["sign"] != "~"):
+        if os.path.exists(override):  # noqa: PTH110 (pathlib raises for a long name)
+            raise ValueError("this is a path, not key=value. Put --train or --val before each file of data.")
         raise ValueError("write it as key=value with no spaces, such as trainer.max_epochs=10, or as ~key.")
     key = _locate(document, re.findall(r"[\w-]+", parsed["key"]))
     if parsed["sign"] == "~":

@@ -60,10 +60,13 @@ class Outline:
             first, second = keys if self._limits[0] == total else keys[::-1]
             warn(f"{first} ends the run after {counted(total, 'step')}, before {second} is reached.")
         if schedule.warmup >= total:
+            cure = f"{spelling('schedule.warmup_steps')}={total // 10}"
+            if config.schedule.name == "noam":  # a shorter warm-up alone would raise its peak
+                factor = lr * math.sqrt(max(total // 10, 1) / schedule.warmup)
+                cure += f" and {spelling('optimizer.lr')}={factor:.3g}"
             warn(
                 f"the run ends during its warm-up, at a learning rate of {schedule(total - 1):.3g}: the peak "
-                f"is never reached. Set {spelling('schedule.warmup_steps')}={total // 10}, or train for "
-                "longer."
+                f"is never reached. Set {cure}, or train for longer."
             )
         elif schedule.floor and schedule.warmup + schedule.floor >= total:
             warn(
