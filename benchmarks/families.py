@@ -1,7 +1,7 @@
 """For each model family, a training step's share of the matrix-multiply peak, and what its time is spent on.
 
-Each family is profiled by `halfstep.profile` in a process of its own. The peak is measured in that process
-just before and just after, and the higher figure counts.
+Each family is profiled by `halfstep.profile` in a process of its own. The peak is measured before and after
+each, and the highest figure counts for all, so that a machine whose speed drifts flatters none.
 """
 
 import argparse
@@ -61,7 +61,8 @@ def kind_of(operation: dict[str, str]) -> str:
     )
 
 
-def row(family: str, args: argparse.Namespace) -> list[str]:
+def profiled(family: str, args: argparse.Namespace) -> tuple[float, float, float, Counter[str]]:
+    """The peak, the FLOP/s and seconds of a step, and the shares of its time."""
     torch.set_num_threads(args.threads)
     config, overrides, batch_size, data = FAMILIES[family]
     peaks = [measure(torch.device("cpu"), torch.float32)]
@@ -76,8 +77,7 @@ def row(family: str, args: argparse.Namespace) -> list[str]:
             shares[kind_of(operation)] += float(operation["share"])
     peak = max(*peaks, measure(torch.device("cpu"), torch.float32))
     shares["Other"] += 1 - shares.total()  # Python, between the operations
-    speed = f"{run.tflops * 1e12 / peak:.0%} of {peak / 1e9:.0f}"
-    return [family, f"{run.step_seconds:.2f} s", speed, *(f"{shares[kind]:.0%}" for kind in COLUMNS)]
+    return peak, run.tflops * 1e12, run.step_seconds, shares
 
 
 def main() -> None:
@@ -88,12 +88,18 @@ def main() -> None:
     parser.add_argument("--only", default="", help="part of a family's name")
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
-    print(f"{machine.cpu_name()}, {args.threads} threads, {native.in_use()} kernels, fp32\n")
-    print(f"| Family | A step | Share of the peak, in GFLOP/s | {' | '.join(COLUMNS)} |")
-    print("|---" * (3 + len(COLUMNS)) + "|")
+    results = {}
     for family in (family for family in FAMILIES if args.only in family):
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            print(f"| {' | '.join(process.submit(row, family, args).result())} |", flush=True)
+            results[family] = process.submit(profiled, family, args).result()
+    peak = max(result[0] for result in results.values())
+    print(f"{machine.cpu_name()}, {args.threads} threads, {native.in_use()} kernels, fp32")
+    print(f"The peak is {peak / 1e9:.0f} GFLOP/s\n")
+    print(f"| Family | A step | Share of the peak | {' | '.join(COLUMNS)} |")
+    print("|---" * (3 + len(COLUMNS)) + "|")
+    for family, (_, flops, seconds, shares) in results.items():
+        cells = [family, f"{seconds:.2f} s", f"{flops / peak:.0%}", *(f"{shares[k]:.0%}" for k in COLUMNS)]
+        print(f"| {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
