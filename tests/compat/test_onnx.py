@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
+from helpers import NEMO_SPEECH_MODELS
 
 import halfstep
 from halfstep import UserError
@@ -155,20 +156,7 @@ def test_one_file_serves_every_length(exported, tmp_path, name):
         np.testing.assert_allclose(actual, expected, atol=2e-3, strict=True, err_msg=str(waves.shape))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "quartznet",
-        "quartznet_old",
-        "jasper_dr",
-        "citrinet_bpe",
-        "conformer_char",
-        "conformer_bpe",
-        "conformer_old",
-        "fastconformer_bpe",
-        "hybrid_tdt_ctc",
-    ],
-)
+@pytest.mark.parametrize("name", NEMO_SPEECH_MODELS)
 def test_nemos_models_give_what_nemo_recorded(exported, shared, name):
     folder = shared / "nemo/models" / name
     example, arrays = exported(folder / "model.nemo"), np.load(folder / "expected.npz")

@@ -4,26 +4,15 @@ import json
 
 import numpy as np
 import pytest
+from helpers import NEMO_SPEECH_MODELS
 
 import halfstep
 from halfstep.kernels import native
 from halfstep.nn.features import MelFeatures
 
-MODELS = [
-    "quartznet",
-    "quartznet_old",
-    "jasper_dr",
-    "citrinet_bpe",
-    "conformer_char",
-    "conformer_bpe",
-    "conformer_old",
-    "fastconformer_bpe",
-    "hybrid_tdt_ctc",
-]
-
 
 @pytest.mark.parametrize("kernels", [native.in_use(), native.PLAIN])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", NEMO_SPEECH_MODELS)
 def test_features_log_probs_and_text(shared, name, kernels):
     folder = shared / "nemo/models" / name
     model, arrays = halfstep.load(folder / "model.nemo", device="cpu"), np.load(folder / "expected.npz")
