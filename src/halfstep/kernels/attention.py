@@ -48,7 +48,7 @@ def attention(
         settings = (
             layout.offsets,
             [*sizes, left, right, context.chunk],
-            float(rate),
+            rate,
             draw_seed() if rate else 0,
         )
         return _Attention.apply(

@@ -36,10 +36,9 @@ def add_and_norm(
     is_exact = all(each.dtype == torch.float32 and each.shape[-1] == stream.shape[1] for each in exact)
     if native.handles(stream) and is_exact and kinds <= {torch.float32, torch.bfloat16}:
         if branch is None:
-            return _AddAndNorm.apply((float(eps), 1.0, 0.0, 0, dtype), stream, None, None, weight, bias)
+            return _AddAndNorm.apply((eps, 1.0, 0.0, 0, dtype), stream, None, None, weight, bias)
         assert branch.x.shape == stream.shape
-        seed = draw_seed() if branch.rate else 0
-        settings = (float(eps), float(branch.gain), float(branch.rate), seed, dtype)
+        settings = (eps, branch.gain, branch.rate, draw_seed() if branch.rate else 0, dtype)
         return _AddAndNorm.apply(settings, stream, branch.x, branch.bias, weight, bias)
     stream = stream if branch is None else branch.added_to(stream)
     if bias is None:

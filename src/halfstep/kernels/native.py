@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -135,9 +136,14 @@ def operator(
         if flops is None:
             uncounted.append(name)
         dispatched = getattr(torch.ops.halfstep, name).default
+        # The dispatcher makes a float of a whole number, which C would otherwise get as an integer.
+        parameters = inspect.signature(function).parameters.values()
+        doubles = {place for place, parameter in enumerate(parameters) if parameter.annotation is float}
 
-        def run(*arguments: object) -> object:
-            return (dispatched if _is_watched() else function)(*arguments)
+        def run(*arguments: Any) -> object:
+            if _is_watched():
+                return dispatched(*arguments)
+            return function(*(float(each) if at in doubles else each for at, each in enumerate(arguments)))
 
         return cast(Function, run)
 

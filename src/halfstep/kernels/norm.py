@@ -132,7 +132,7 @@ def activate(
     factors = [factor.float() for factor in (shift, *(branch.scale for branch in pending))]
     if any(factor.ndim > 1 for factor in factors):
         factors = [factor.expand(len(layout), first.shape[1]) for factor in factors]
-    settings = (_FUSED_ACTIVATIONS.index(activation), float(rate), draw_seed() if rate else 0, layout.offsets)
+    settings = (_FUSED_ACTIVATIONS.index(activation), rate, draw_seed() if rate else 0, layout.offsets)
     return _Activate.apply(settings, *factors, *(branch.x for branch in pending))
 
 
@@ -221,7 +221,7 @@ class _BatchNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float, offsets: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.settings = (float(eps), offsets)
+        ctx.settings = (eps, offsets)
         factors, means = _batch_norm(x, weight.float(), bias.float(), *ctx.settings)
         scale, shift, mean, variance = factors.unbind()
         ctx.save_for_backward(x, factors)
