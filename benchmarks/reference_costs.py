@@ -1,6 +1,6 @@
-"""Counts the GPU work of a training step on the reference kernels, by running it on PyTorch's meta device.
+"""Counts the GPU work of a training step by running it on PyTorch's meta device.
 
-Where CUDA has a fused operator that the meta device would take apart (attention, dropout, RMSNorm, CTC), the
+Each launch of a Triton kernel is counted, with the tensors that it is given. Where CUDA has a fused operator that the meta device would take apart (attention, dropout, RMSNorm, CTC), the
 call is counted as CUDA makes it. Bytes are each call's inputs and outputs, as if nothing were cached.
 """
 
@@ -9,7 +9,7 @@ import logging
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from halfstep.engine.precision import Precision
 from halfstep.engine.setup.launch import Request
 from halfstep.engine.setup.run import Checked, Setup
 from halfstep.engine.trainer import Trainer
+from halfstep.kernels import backend, operators
 from halfstep.kernels.layout import PackedLayout
 from halfstep.nn.transformer import SelfAttention
 
@@ -53,6 +54,9 @@ class Costs:
     given: Counter[str] = field(default_factory=Counter)
     real: Counter[str] = field(default_factory=Counter)
     """For `convolution` and `attention`, these count the frames with padding and without."""
+
+    launches: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    """Each launch of a Triton kernel, with its arguments and options."""
 
     def add(self, name: str, inputs: list[Tensor], outputs: list[Tensor], calls: int = 1) -> None:
         self.calls[name] += calls
@@ -92,6 +96,11 @@ class Counting(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, costs, kwargs = func._opname, self.costs, kwargs or {}
         inputs = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if func.namespace == "halfstep":
+            wrapper = operators.WRAPPERS[name]
+            costs.flops += wrapper.flops(*args) - wrapper.recomputed(*args)
+            with self:
+                return wrapper.function(*args)
         is_many = name.startswith(("_foreach", "_fused"))
         out = None if is_many and name.endswith("_") else func(*args, **kwargs)
         outputs = [each for each in tree_leaves(out) if isinstance(each, Tensor)]
@@ -196,7 +205,24 @@ def as_on_cuda(costs: Costs) -> Iterator[None]:
         yield
 
 
-def step_costs(name: str, folder: Path, precision: str, is_tiny: bool) -> tuple[Costs, int]:
+@contextmanager
+def counting_launches(costs: Costs) -> Iterator[None]:
+    from halfstep.kernels.triton.launch import Kernel
+
+    def launch(kernel: Kernel, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+        name = f"{kernel.jit.fn.__module__.rpartition('.')[2]}.{kernel.jit.fn.__name__}"
+        costs.launches.append((kernel, arguments, options))
+        costs.add(name, [each for each in tree_leaves(arguments) if isinstance(each, Tensor)], [])
+        if name == "momentum._update":  # it is given addresses. It reads three tensors and writes two
+            costs.bytes[name] += 5 * 4 * 2**14 * grid[0]
+
+    with backend.forced(backend.TRITON), patch.object(Kernel, "__call__", launch):
+        yield
+
+
+def step_costs(
+    name: str, folder: Path, precision: str, is_tiny: bool, with_kernels: bool = False
+) -> tuple[Costs, int]:
     """Returns the costs of a step after the optimizer has made its state, and the model's FLOPs for it."""
     setup = Setup(Request.of(*request(name, folder, is_tiny=is_tiny)), World(), Checked(), resumes=False)
     task, _ = setup.open_data()
@@ -205,7 +231,12 @@ def step_costs(name: str, folder: Path, precision: str, is_tiny: bool) -> tuple[
     with as_on_cuda(Costs()), Counting():
         trainer._unscale_and_clip(1)
         trainer.optimizer.step()
-    with Counting() as counting, as_on_cuda(counting.costs):
+    counting = Counting()
+    with (
+        counting,
+        as_on_cuda(counting.costs),
+        counting_launches(counting.costs) if with_kernels else nullcontext(),
+    ):
         trainer.step(batches, 0.001)
     return counting.costs, sum(map(task.flops, batches))
 
@@ -215,14 +246,19 @@ def main() -> None:
     parser.add_argument("families", nargs="*", default=list(FAMILIES), help=", ".join(FAMILIES))
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="bf16")
     parser.add_argument("--operators", type=int, default=0, help="list so many that move the most bytes")
+    parser.add_argument("--reference", action="store_true", help="count PyTorch's operations alone")
     parser.add_argument("--tiny", action="store_true")
     arguments = parser.parse_args()
     messages.logger.setLevel(logging.ERROR)
-    print("| Step | Calls | GB moved | Host MB | Reads | Copies (blocking) | Gaps | Padding | Wasted FLOPs |")
+    print(
+        "| Step | Launches | GB moved | Host MB | Reads | Copies (blocking) | Gaps | Padding | Wasted FLOPs |"
+    )
     print("|---|" + "--:|" * 8)
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.families:
-            costs, needed = step_costs(name, Path(folder), arguments.precision, arguments.tiny)
+            costs, needed = step_costs(
+                name, Path(folder), arguments.precision, arguments.tiny, not arguments.reference
+            )
             print(
                 f"| {FAMILIES[name].title} | {costs.calls.total():,} | {costs.bytes.total() / 1e9:.1f} "
                 f"| {costs.host_bytes / 1e6:.0f} | {costs.reads} | {costs.copies} ({costs.waits}) "

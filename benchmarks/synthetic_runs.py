@@ -78,6 +78,27 @@ model:
   encoder: {kind: conformer, layers: 1, width: 24, heads: 2, kernel: 5, dropout: 0, input_dropout: 0}
 """,
     ),
+    "transducer": Family(
+        "FastConformer TDT Large, 16 clips",
+        "speech",
+        None,
+        [
+            "model.encoder={kind: conformer, layers: 17, width: 512, heads: 8, kernel: 9, attention_dropout: 0.1}",
+            "model.encoder.subsampling={factor: 8, channels: 256, separable: true}",
+            "model.transducer={durations: [0, 1, 2, 3, 4], joint_dropout: 0.2}",
+            "vocabulary={kind: sentencepiece, size: 1024}",
+            "data.train.batch_size=16",
+        ],
+        _SPEECH
+        + """
+model:
+  features: {mels: 16}
+  encoder: {kind: conformer, layers: 1, width: 16, heads: 2, kernel: 3, dropout: 0, input_dropout: 0,
+            subsampling: {factor: 8, channels: 8, separable: true}}
+  transducer: {durations: [0, 1, 2], predictor_width: 16, joint_width: 16, predictor_dropout: 0,
+               joint_dropout: 0}
+""",
+    ),
     "wav2vec2": Family(
         "wav2vec 2.0 Base with CTC, 8 clips",
         "speech",

@@ -19,6 +19,8 @@ from halfstep.startup import collect_less_often
 
 pytest_plugins = ["clip_fixtures", "nemo_fixtures", "text_fixtures"]
 collect_less_often()
+if not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Under nohup, the runs that tests hang up on would go on.
 settings.register_profile(
     "halfstep", max_examples=30, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)

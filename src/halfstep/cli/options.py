@@ -159,7 +159,7 @@ _FLAGS: dict[str, Any] = {
     "batch_size": BatchSize,
     "sync_batchnorm": _switch("--sync-batchnorm", "Compute batch norm statistics over all devices."),
     "precision": Precision,
-    "compile": _switch("--compile", "Compile a language model with torch.compile."),
+    "compile": _switch("--compile", "Compile the model's layers with torch.compile."),
     "max_steps": _count(1, "Optimizer steps; replaces any limit on epochs."),
     "seed": _count(0, "Seeds the weights, the data order and the augmentation."),
     "log_every": _count(1, "Steps between rows of metrics.jsonl."),

@@ -11,7 +11,6 @@ from halfstep.errors import UserError
 from halfstep.registry import DEFAULT_TASK, TASKS
 
 _FLAG_NAMES = {
-    "compile": "--compile",
     "vocabulary.learn": "--new-vocabulary",
     "vocabulary.extend": "--extend-vocabulary",
     "model.features.edges": "--feature-style",

@@ -39,8 +39,8 @@ Seconds = Annotated[PositiveFloat, BeforeValidator(_to_seconds)]
 class OptimizerConfig(Section):
     """The optimizer and its hyperparameters."""
 
-    name: Literal["novograd", "adam", "adamw", "sgd"] = "adamw"
-    """The optimization algorithm."""
+    name: Literal["novograd", "adam", "adamw", "sgd", "muon"] = "adamw"
+    """The optimization algorithm. `muon` is for the matrices of the layers, with AdamW for other weights."""
     lr: NonNegativeFloat = 1e-3
     """The peak learning rate, or the scale factor with the `noam` schedule."""
     weight_decay: NonNegativeFloat = 0.0
@@ -355,6 +355,8 @@ class TrainingConfig(Section):
     trainer: TrainerConfig = TrainerConfig()
     output: OutputConfig = OutputConfig()
     lora: LoraConfig | None = None
+    compile: bool = False
+    """Compile the model's repeated layers with `torch.compile`."""
 
     if TYPE_CHECKING:
         init: str | None

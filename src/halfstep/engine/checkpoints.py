@@ -46,6 +46,8 @@ class Progress:
     precision: str | None = None
     total_steps: int = 0
     fingerprints: dict[str, str] = field(default_factory=dict)
+    kernels: dict[str, bool] = field(default_factory=dict)
+    """Whether the run uses each of the GPU's kernels."""
 
 
 _PROGRESS = TypeAdapter(Progress)

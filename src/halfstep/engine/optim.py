@@ -1,6 +1,7 @@
 """The optimizers and the learning-rate schedules."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from halfstep.config.training import OptimizerConfig, ScheduleConfig
+from halfstep.kernels.devices import fast_fp32
+from halfstep.kernels.momentum import scaled_momentum_step
+
+_MOST_STACKED = 2**24
+"""Muon orthogonalizes matrices of one shape together, up to this many values at a time."""
 
 
 class Novograd(torch.optim.Optimizer):
@@ -43,34 +49,87 @@ class Novograd(torch.optim.Optimizer):
             torch._foreach_copy_(norms, torch.stack([average, highest], dim=1).unbind())
             factors = gain / ((highest if self.config.amsgrad else average).sqrt() + self.config.eps)
 
-            # A CPU updates one tensor at a time, while it is in the cache. A GPU updates all at once.
-            together = 1 if factors.is_cpu else len(weights)
-            for first in range(0, len(weights), together):
-                some = slice(first, first + together)
-                torch._foreach_mul_(momenta[some], beta1)
-                torch._foreach_addcmul_(momenta[some], grads[some], factors[some].unbind())
-                if group["weight_decay"]:
-                    torch._foreach_add_(momenta[some], weights[some], alpha=gain * group["weight_decay"])
-                torch._foreach_add_(weights[some], momenta[some], alpha=-group["lr"])
+            scaled_momentum_step(
+                factors, weights, grads, momenta, beta1, gain * group["weight_decay"], group["lr"]
+            )
+
+
+class Muon(torch.optim.AdamW):
+    """Muon (Jordan et al., 2024) for the groups that have `is_orthogonalized` set, and AdamW for the others.
+
+    Updates are scaled to AdamW's size (Liu et al., 2025), so both share a learning rate. PyTorch's Muon is
+    not used because it iterates in bf16, whose rounding would make a run depend on its number of devices.
+    """
+
+    MOMENTUM = 0.95
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:
+        groups = self.param_groups
+        self.param_groups = [group for group in groups if not group.get("is_orthogonalized")]
+        try:
+            super().step()
+        finally:
+            self.param_groups = groups
+        for group in filter(lambda group: group.get("is_orthogonalized"), groups):
+            by_shape = defaultdict(list)
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                by_shape[weight.shape].append(weight)
+            for shape, weights in by_shape.items():
+                together = max(_MOST_STACKED // shape.numel(), 1)
+                for first in range(0, len(weights), together):
+                    self._update(weights[first : first + together], group["lr"], group["weight_decay"])
+
+    def _update(self, weights: list[Tensor], lr: float, decay: float) -> None:
+        for weight in weights:
+            if not self.state[weight]:  # AdamW expects a `step` in every state that it loads
+                self.state[weight].update(momentum=torch.zeros_like(weight), step=weight.new_zeros(()))
+        grads: list[Any] = [weight.grad for weight in weights]
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        torch._foreach_lerp_(momenta, grads, 1 - self.MOMENTUM)
+        updates = orthogonalized(torch.stack(torch._foreach_lerp(grads, momenta, self.MOMENTUM)).flatten(2))
+        torch._foreach_mul_(weights, 1 - lr * decay)
+        rate = lr * 0.2 * math.sqrt(max(updates.shape[1:]))
+        torch._foreach_add_(weights, updates.reshape(-1, *weights[0].shape).unbind(), alpha=-rate)
+
+
+def orthogonalized(matrices: Tensor) -> Tensor:
+    """Moves the singular values of [count, rows, columns] near 1, by five Newton-Schulz iterations."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalized(matrices.mT).mT
+    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp_min(1e-7)
+    with fast_fp32(x.device):
+        for _ in range(5):
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x
 
 
 def _groups(config: OptimizerConfig, weights: list[Tensor]) -> list[dict[str, Any]]:
     if config.decay_vectors:
-        return [{"params": weights}]
+        return [{"params": weights}] if weights else []
     matrices, vectors = ([w for w in weights if (w.ndim > 1) == is_matrix] for is_matrix in (True, False))
     groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     return [group for group in groups if group["params"]]
 
 
-def build_optimizer(config: OptimizerConfig, weights: Iterable[Tensor]) -> torch.optim.Optimizer:
-    parameters = _groups(config, list(weights))
+def build_optimizer(
+    config: OptimizerConfig, weights: Iterable[Tensor], in_layers: Iterable[Tensor] = ()
+) -> torch.optim.Optimizer:
+    """`in_layers` are the weights of the repeated layers, which embeddings and output layers are not."""
+    weights, hidden = list(weights), set[Tensor]()
+    if config.name == "muon":  # a depthwise filter is no matrix
+        hidden = {weight for weight in in_layers if weight.ndim > 1 and weight.shape[1] > 1}
+    parameters = _groups(config, [weight for weight in weights if weight not in hidden])
+    if matrices := [weight for weight in weights if weight in hidden]:
+        parameters.append({"params": matrices, "is_orthogonalized": True})
     if config.name == "novograd":
         return Novograd(parameters, config)
     shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "fused": True}
     if config.name == "sgd":
         shared |= config.model_dump(include={"momentum", "dampening", "nesterov"})
         return torch.optim.SGD(parameters, **shared)
-    adam = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
+    adam = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}[config.name]
     betas = config.betas or (0.9, 0.999)
     return adam(parameters, betas=betas, eps=config.eps, amsgrad=config.amsgrad, **shared)
 

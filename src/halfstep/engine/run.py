@@ -93,7 +93,7 @@ def _run_loop(
     prepared: PreparedRun, folder: RunFolder, progress: Progress, world: World, began: float
 ) -> bool:
     task, run_plan, config = prepared.task, prepared.run_plan, prepared.run_plan.config
-    with prepared.placed(world) as world:
+    with prepared.placed(world, progress.kernels) as world:
         parameters, trainer = count_parameters(task.model), prepared.trainer(world, prepared.precision)
         trainer.restore(prepared.optimizer, progress.loss_scale)
         prepared.optimizer, prepared.values = {}, None

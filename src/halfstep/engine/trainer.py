@@ -31,7 +31,8 @@ from halfstep.formats.folder import distinct_state
 from halfstep.formats.tensors import write_tensors
 from halfstep.kernels.devices import fast_fp32, wait_for
 from halfstep.messages import listed
-from halfstep.nn.freezing import freeze_statistics, matches
+from halfstep.nn.compiling import begin_micro_batch, compile_layers
+from halfstep.nn.freezing import freeze_statistics, layer_weight_names, matches
 from halfstep.nn.frozen import A, B, frozen_matmuls
 from halfstep.nn.norms import BatchNorm, take_statistics, update_running_statistics
 from halfstep.nn.parallel import parallel_plan_of
@@ -103,10 +104,18 @@ class Trainer(Generic[Batch]):
         self.base, task.val_dtype = base, precision.dtype if config.trainer.val_in_precision else None
         if base:
             base.pack(self.model, world, precision.weight_dtype)
+        self._layer_weights = layer_weight_names(self.model)
         self.norms = [module for module in self.model.modules() if isinstance(module, BatchNorm)]
         filler = common_batch(task.train, world) if world.size > 1 else None
         self.weights, self.runner = self._set_up_model(filler)
-        self.optimizer = build_optimizer(config.optimizer, self.weights.values())
+        self._replays_graphs = config.compile and not parallel_plan_of(self.model)  # GPT compiles itself
+        if self._replays_graphs:
+            if config.trainer.recompute:
+                key = config.spelling("trainer.recompute")
+                raise UserError(f"--compile does not work with {key} for this model. Leave one of them out.")
+            compile_layers(self.model)
+        in_layers = (weight for name, weight in self.weights.items() if name in self._layer_weights)
+        self.optimizer = build_optimizer(config.optimizer, self.weights.values(), in_layers)
         self.loss_scale = LossScale.for_precision(precision, config.trainer)
         self.ema = MovingAverage(self.weights, config.trainer.ema) if config.trainer.ema else None
         self._done, self._frozen_names = 0, list[str]()
@@ -186,6 +195,8 @@ class Trainer(Generic[Batch]):
     def _loss(self, micro: Batch, divide_by: float, dtype: torch.dtype) -> Tensor:
         """Returns a vector of the loss and its logged terms."""
         torch.manual_seed(micro.seed)
+        if self._replays_graphs:
+            begin_micro_batch(self.model)
         loss = self.task.loss(micro, dtype)
         losses = torch.stack([loss.total, *(term.detach().to(loss.total) for term in loss.terms)])
         return losses.requires_grad_() / divide_by  # layer drop may have skipped every layer that is trained

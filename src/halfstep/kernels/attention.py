@@ -14,7 +14,7 @@ from torch import Tensor
 from halfstep.config.layers import AttentionContext
 from halfstep.kernels.backend import operation
 from halfstep.kernels.dropout import dropout
-from halfstep.kernels.layout import Layout, PackedLayout
+from halfstep.kernels.layout import DeviceLayout, Layout, PackedLayout
 from halfstep.kernels.padding import RowPadding
 from halfstep.kernels.rope import grouped_to_qkv, split_heads
 
@@ -35,7 +35,7 @@ class RelativePositions:
     """Shape [2, heads, size]: the content bias and the position bias, which are added to the queries."""
 
 
-@operation("cpu")
+@operation("cpu", "flash", "triton")
 def attention(
     qkv: Tensor,
     layout: Layout,
@@ -47,7 +47,8 @@ def attention(
     """Maps [frames, 3 × width] to [frames, width], with dropout at this rate on the attention weights."""
     if not isinstance(layout, PackedLayout):
         exact = qkv.to(_exact_type(qkv, heads, relative))
-        mask = _mask(qkv.shape[0], None, context, exact)
+        bounds = layout.bounds if isinstance(layout, DeviceLayout) else None
+        mask = _mask(qkv.shape[0], None, context, exact, bounds)
         return _padded(exact[None], mask, heads, relative, rate)[0].to(qkv.dtype)
     padding, groups = layout.derive("length groups", lambda: _length_groups(layout))
     exact = padding.pad(qkv).to(_exact_type(qkv, heads, relative))
@@ -63,7 +64,7 @@ def attention(
     return padding.unpad((torch.cat(outs) if len(outs) > 1 else outs[0]).to(qkv.dtype))
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def causal_attention(
     grouped: Tensor,
     rope: Tensor | None,
@@ -163,12 +164,20 @@ def _position_scores(q: Tensor, positions: Tensor) -> Tensor:
     return by_distance.as_strided((utterances, heads, time, time), strides, time - 1)
 
 
-def _mask(time: int, lengths: Tensor | None, context: AttentionContext, like: Tensor) -> Tensor:
-    """Returns an additive attention mask that broadcasts to [utterances, heads, time, time]."""
+def _mask(
+    time: int, lengths: Tensor | None, context: AttentionContext, like: Tensor, bounds: Tensor | None = None
+) -> Tensor:
+    """Returns an additive attention mask that broadcasts to [utterances, heads, time, time].
+
+    With a layout's `bounds`, the one sequence holds all utterances.
+    """
     keys = torch.arange(time, device=like.device)
     last = time - 1 if lengths is None else lengths[:, None, None, None] - 1
     queries = keys[:, None].clamp(max=last)  # padding sees what the last frame sees, so no row is empty
     visible, starts = keys <= last, queries - queries % context.chunk
+    if bounds is not None:
+        visible = (keys >= bounds[:, :1]) & (keys < bounds[:, 1:])
+        starts = queries - (queries - bounds[:, :1]) % context.chunk
     if context.left is not None:
         visible = visible & (keys >= starts - context.left)
     if context.right is not None:

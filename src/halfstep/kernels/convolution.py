@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.kernels.backend import operation
+from halfstep.kernels.gating import glu
 from halfstep.kernels.layout import Layout
 from halfstep.kernels.linear import linear
 
@@ -25,6 +26,12 @@ class ConvAxis:
     after: int = 0
     """`before` and `after` are the numbers of zeros that pad the input."""
 
+    @staticmethod
+    def padded(kernel: int, stride: int, dilation: int, lookahead: int | None) -> "ConvAxis":
+        """Returns the axis on which `lookahead` of the taps lie in the future, by default half of them."""
+        after = dilation * (kernel // 2 if lookahead is None else lookahead)
+        return ConvAxis(kernel, stride, dilation, dilation * (kernel - 1) - after, after)
+
     def outputs(self, inputs: int) -> int:
         return (inputs + self.before + self.after - (self.kernel - 1) * self.dilation - 1) // self.stride + 1
 
@@ -38,22 +45,19 @@ def convolve(
     dilation: int = 1,
     lookahead: int | None = None,
 ) -> Tensor:
-    """Maps [frames, in] to [frames / stride, out]. Each utterance is zero-padded separately.
-
-    `lookahead` of the kernel's taps lie in the future, by default half of them.
-    """
+    """Maps [frames, in] to [frames / stride, out]. Each utterance is zero-padded separately."""
     out_channels, group_channels, kernel = weight.shape
     if kernel == 1 and group_channels == x.shape[1]:
         return linear(layout.subsample(x, stride), weight.squeeze(2))
-    right = dilation * (kernel // 2 if lookahead is None else lookahead)
-    left = dilation * (kernel - 1) - right
-    axis = ConvAxis(kernel, stride, dilation, left, right)
+    axis = ConvAxis.padded(kernel, stride, dilation, lookahead)
     if group_channels == 1 and out_channels == x.shape[1]:
         return depthwise_convolution(x, weight, layout, axis)
-    return layout.along_time(lambda x: convolve_sequence(x, weight, axis), x, max(left, right), stride)
+    return layout.along_time(
+        lambda x: convolve_sequence(x, weight, axis), x, max(axis.before, axis.after), stride
+    )
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def depthwise_convolution(x: Tensor, weight: Tensor, layout: Layout, axis: ConvAxis) -> Tensor:
     gap = max(axis.before, axis.after)
     if not x.is_cpu or not torch.is_grad_enabled() or torch.compiler.is_compiling():
@@ -61,6 +65,15 @@ def depthwise_convolution(x: Tensor, weight: Tensor, layout: Layout, axis: ConvA
     weight, geometry = weight.to(x.dtype), (axis.dilation, axis.before, axis.after)
     out = layout.along_time(lambda x: _ReferenceDepthwise.apply(x, weight, *geometry), x, gap, 1)
     return layout.subsample(out, axis.stride)
+
+
+@operation("triton")
+def gated_depthwise_convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, layout: Layout, axis: ConvAxis
+) -> Tensor:
+    """Maps [frames, 2 × channels] through a GLU, a depthwise convolution without a stride, and a bias."""
+    out = depthwise_convolution(glu(x), weight, layout, axis)
+    return out if bias is None else out + bias.to(out.dtype)
 
 
 def convolve_unpadded(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:

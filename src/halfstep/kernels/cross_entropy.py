@@ -38,7 +38,7 @@ def _target_columns(logits: Tensor, columns: Tensor, real: int) -> tuple[Tensor,
     return columns.clamp(0, logits.shape[1] - 1)[:, None], (columns >= 0) & (columns < real)
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def log_sum_exp(logits: Tensor, columns: Tensor, real: int) -> tuple[Tensor, SoftmaxGradient]:
     """Returns the log-sum-exp of each row's first `real` logits, and a function for their gradient."""
     exact = torch.promote_types(logits.dtype, torch.float32)

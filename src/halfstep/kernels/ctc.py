@@ -20,7 +20,7 @@ def ctc_losses(log_probs: Tensor, layout: PackedLayout, transcripts: Sequence[Se
     return packed_ctc(log_probs, layout, tokens, [len(transcript) for transcript in transcripts])
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def packed_ctc(
     log_probs: Tensor, layout: PackedLayout, tokens: NDArray[np.int64], lengths: list[int]
 ) -> Tensor:

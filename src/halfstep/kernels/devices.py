@@ -1,11 +1,15 @@
 """Queries and settings that work alike for CPUs and GPUs."""
 
+import os
 import threading
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from halfstep.kernels import backend
+from halfstep.kernels import backend, choices
+from halfstep.kernels.attention import attention
+from halfstep.kernels.convolution import depthwise_convolution, gated_depthwise_convolution
 from halfstep.kernels.cpu import machine
 from halfstep.messages import counted
 
@@ -56,7 +60,34 @@ def compute_resources(device: torch.device) -> str:
     """Describes what a device's speed depends on besides its name, such as `2 threads, avx2 kernels`."""
     if device.type == "cuda":
         return f"{torch.cuda.get_device_properties(device).multi_processor_count} multiprocessors"
-    return f"{counted(torch.get_num_threads(), 'thread')}, {backend.in_use()} kernels"
+    return f"{counted(torch.get_num_threads(), 'thread')}, {kernels_in_use(device)}"
+
+
+def kernels_in_use(device: torch.device) -> str:
+    name = backend.in_use()
+    if device.type == "cuda" and backend.has_c_kernels():
+        name = backend.TRITON if choices.has_triton(device) else backend.REFERENCE
+    return f"{name} kernels"
+
+
+def choose_kernels(device: torch.device, dtype: torch.dtype, earlier: Mapping[str, bool]) -> dict[str, bool]:
+    """Returns which of the GPU's kernels a run in `dtype` uses. Those chosen `earlier` stay, if they work."""
+    if device.type != "cuda" or os.environ.get("HALFSTEP_KERNELS") in (
+        backend.TRITON,
+        backend.REFERENCE,
+        "plain",
+    ):
+        return dict(earlier)
+    return {**earlier, **choices.choose_all(device, {dtype, torch.float32}, earlier)}
+
+
+def can_compile_layers(like: torch.Tensor) -> bool:
+    """Compiled layers need the kernels that find the utterances through a `DeviceLayout`."""
+    return backend.prepare_tracing(like, attention, depthwise_convolution, gated_depthwise_convolution)
+
+
+use_kernels = choices.chosen.update
+"""Takes the result of `choose_kernels`, which another process may have made."""
 
 
 def fast_half_types(device: torch.device) -> list[str]:

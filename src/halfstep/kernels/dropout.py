@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.kernels.backend import operation
+
 
 def draw_seed(rate: float) -> int:
     """Returns the seed of a fused kernel's dropout mask. Without dropout, the generator is left alone."""
@@ -11,8 +13,12 @@ def draw_seed(rate: float) -> int:
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    if rate == 0:
-        return x
+    return masked(x, rate) if rate else x
+
+
+@operation("cpu", "triton")
+def masked(x: Tensor, rate: float) -> Tensor:
+    """Applies dropout to a tensor of two or more dimensions, at a rate above 0."""
     if not x.is_cpu or torch.compiler.is_compiling():
         return F.dropout(x, rate)
     # The CPU's generator is serial and slow, so each 64-bit random number masks four values.

@@ -17,7 +17,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 """They are in the order of the enum in gating.c."""
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def gated(x: Tensor, activation: str, factor: Tensor | None = None) -> Tensor:
     """Returns `activation(x) * factor`."""
     return FUNCTIONS[activation](x) if factor is None else FUNCTIONS[activation](x) * factor

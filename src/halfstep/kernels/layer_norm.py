@@ -27,7 +27,7 @@ class Branch:
         return torch.add(stream, dropout(x, self.rate), alpha=self.gain)
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def add_and_norm(
     stream: Tensor, branch: Branch | None, weight: Tensor, bias: Tensor | None, eps: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
@@ -38,7 +38,7 @@ def add_and_norm(
     return stream, F.layer_norm(stream, weight.shape, weight, bias, eps).to(dtype)
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def linear_branch(x: Tensor, matmul: Matmul, bias: Tensor | None, gain: float, rate: float) -> Branch:
     """Returns a linear layer's output as a branch. PyTorch's matmul adds the bias at no cost."""
     return Branch(matmul(x, with_bias=True), None, gain, rate)

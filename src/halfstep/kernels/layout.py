@@ -15,9 +15,9 @@ T = TypeVar("T")
 AnyLayout = TypeVar("AnyLayout", bound="Layout")
 
 
-def round_size(size: int) -> int:
-    """Rounds up by at most 3%, so that libraries meet few shapes and reuse their plans."""
-    step = 1 << max(size.bit_length() - 6, 0)
+def round_size(size: int, choices: int = 32) -> int:
+    """Rounds up to one of so many sizes for each doubling, so that libraries reuse their plans and graphs."""
+    step = 1 << max(size.bit_length() - choices.bit_length(), 0)
     return -(-size // step) * step
 
 
@@ -111,6 +111,12 @@ class PackedLayout(Layout):
         """The index of each frame's utterance."""
         return self.rows(np.arange(len(self)), step=0)
 
+    @cached_property
+    def bounds(self) -> Tensor:
+        """The rows at which each frame's utterance begins and ends, as [frames, 2] in int32."""
+        spans = np.stack([self.starts, self.starts + self.lengths], 1).astype(np.int32)
+        return self.on_device(spans.repeat(self.lengths, 0))
+
     def split(self, x: Tensor) -> list[Tensor]:
         return list(x.split(self.lengths.tolist()))
 
@@ -169,3 +175,43 @@ class PackedLayout(Layout):
         zeros = x.new_zeros(int(gaps.sum()), x.shape[1]).split(gaps.tolist())
         out = convolve(torch.cat([part for pair in zip(self.split(x), zeros, strict=True) for part in pair]))
         return out.index_select(0, layout.rows(starts)), layout
+
+
+class DeviceLayout(Layout):
+    """Describes a packed batch by tensors on its device alone, so that one CUDA graph serves many batches.
+
+    The frames and the utterances are rounded up to a few sizes. The frames that this adds are one more
+    utterance, which batch norm leaves out. There are no strides.
+    """
+
+    def __init__(self, layout: PackedLayout) -> None:
+        frames, utterances = (
+            round_size(max(layout.frames + 1, 64), 8),
+            round_size(max(len(layout) + 1, 16), 1),
+        )
+        padded = PackedLayout(np.append(layout.lengths, frames - layout.frames), layout.device)
+        self.bounds, self.sequence_ids = padded.bounds, padded.sequence_ids
+        self.is_real = self.sequence_ids[:, None] < len(layout)
+        self._counts = layout.on_device(np.append(padded.lengths, [1] * (utterances - len(padded)))[:, None])
+
+    def mean(self, x: Tensor) -> Tensor:
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        return (
+            x.new_zeros(self._counts.shape[0], x.shape[1]).index_add(0, self.sequence_ids, x) / self._counts
+        )
+
+    def spread(self, rows: Tensor) -> Tensor:
+        wide = rows.to(torch.promote_types(rows.dtype, torch.float32))  # for the sum that is its gradient
+        return wide.index_select(0, self.sequence_ids).to(rows.dtype)
+
+    def counts(self, x: Tensor) -> Tensor:
+        return self._counts.to(x.dtype)
+
+    def positions(self, x: Tensor) -> Tensor:
+        return super().positions(x) - self.bounds[:, 0]
+
+    def along_time(self, convolve: Callable[[Tensor], Tensor], x: Tensor, gap: int, stride: int) -> Tensor:
+        assert stride == 1
+        rows = super().positions(x) + gap * self.sequence_ids
+        spaced = x.new_zeros(x.shape[0] + gap * self._counts.shape[0], x.shape[1]).index_copy(0, rows, x)
+        return convolve(spaced).index_select(0, rows)

@@ -8,6 +8,7 @@ branches in one pass. The reference implementations apply them at once.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from halfstep.kernels.backend import operation
 from halfstep.kernels.dropout import dropout
-from halfstep.kernels.layout import Layout, PackedLayout
+from halfstep.kernels.layout import DeviceLayout, Layout, PackedLayout
 from halfstep.kernels.linear import Matmul
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -30,6 +31,14 @@ _LONG = 4096
 """From this many frames per utterance, as in waveforms, one fused call for each utterance is faster."""
 
 
+class Statistics(NamedTuple):
+    mean: Tensor
+    variance: Tensor
+    eps: float
+    is_of_batch: bool
+    """Whether they were computed from the values that they standardize."""
+
+
 @dataclass(frozen=True)
 class Affine:
     """Holds `x * scale + shift` unevaluated. The factors are [channels] or [utterances, channels].
@@ -41,16 +50,28 @@ class Affine:
     scale: Tensor
     shift: Tensor
     x_means: Tensor | None = None
+    statistics: Statistics | None = None
+    """If there are any, `x` is first standardized with them, by the back end that made them."""
 
 
 Normed = Tensor | Affine
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def batch_norm(
     x: Tensor, layout: Layout, weight: Tensor, bias: Tensor, eps: float
 ) -> tuple[Normed, Tensor, Tensor]:
     """Normalizes each channel over all frames. Also returns the mean and the biased variance."""
+    if isinstance(layout, DeviceLayout):
+        wide, frames = x.to(weight.dtype), layout.is_real.sum()
+        mean = wide.where(layout.is_real, 0).sum(0) / frames
+        centered = (wide - mean).where(layout.is_real, 0)
+        variance = centered.square().sum(0) / frames
+        return (
+            (centered * (weight * (variance + eps).rsqrt()) + bias).to(x.dtype),
+            mean.detach(),
+            variance.detach(),
+        )
     out, mean, inverse_deviation = torch.native_batch_norm(x, weight, bias, None, None, True, 0.0, eps)
     return out, mean.detach(), (inverse_deviation.detach().pow(-2) - eps).clamp_min(0)
 
@@ -77,7 +98,7 @@ def normalize(x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor, x_means: Ten
     return ((x - mean) * scale + bias).to(x.dtype)
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def fixed_norm(
     x: Tensor, layout: Layout, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor, eps: float
 ) -> Normed:
@@ -128,6 +149,7 @@ def shifted(x: Tensor, layout: Layout, bias: Tensor | None) -> Normed:
 
 def gate(x: Normed, layout: Layout, gains_for: Callable[[Tensor], Tensor]) -> Normed:
     """Multiplies each utterance by gains that are computed from its [utterances, channels] means."""
+    x = activate([x], layout) if isinstance(x, Affine) and x.statistics else x
     if not isinstance(x, Affine):
         return x * layout.spread(gains_for(layout.mean(x)).to(x.dtype))
     values, means = (x.x, x.x_means) if x.x_means is not None else moments(x.x, layout)[:2]
@@ -146,7 +168,7 @@ def activate(
     return dropout(ACTIVATIONS[activation](reduce(torch.add, terms)), rate)
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def activate_affine(
     like: Tensor, branches: list[Affine], layout: Layout, activation: str, rate: float
 ) -> Tensor:
@@ -159,7 +181,7 @@ def activate_affine(
     return activate(terms, layout, activation, rate).to(like.dtype)
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def linear_activation(
     x: Tensor, matmul: Matmul, bias: Tensor | None, layout: Layout, activation: str, rate: float
 ) -> Tensor:

@@ -10,7 +10,8 @@ from torch import Tensor
 from halfstep.kernels.backend import operation
 
 
-def split_heads(grouped: Tensor, rope: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+@operation("triton")
+def split_heads(grouped: Tensor, rope: Tensor | None) -> tuple[Tensor, ...]:
     """Returns the queries, keys and values, each as [tokens, its heads, size]."""
     queries = grouped.shape[2] - 2
     if rope is None:
@@ -21,7 +22,7 @@ def split_heads(grouped: Tensor, rope: Tensor | None) -> tuple[Tensor, Tensor, T
     return q.flatten(1, 2), k.flatten(1, 2), v.flatten(1, 2)
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def grouped_to_qkv(grouped: Tensor, rope: Tensor | None) -> Tensor:
     """Returns [tokens, 3 × heads × size] for `attention`, with the keys and values repeated per query."""
     q, *shared = split_heads(grouped, rope)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from halfstep.kernels.backend import operation
-from halfstep.kernels.convolution import ConvAxis, reference_convolution
+from halfstep.kernels.convolution import ConvAxis, convolution_relu, reference_convolution
 from halfstep.kernels.layout import Layout, PackedLayout, round_size
 
 Size = TypeVar("Size", int, NDArray[np.int64])
@@ -75,6 +75,20 @@ def _with_gaps(
         gaps.append(layout.on_device(np.setdiff1d(np.arange(size), real, assume_unique=True)))
     spaced = x.new_zeros(total, x.shape[1]).index_copy_(0, layout.rows(starts * factor), x)
     return spaced, gaps, levels[-1].rows(starts), levels[-1]
+
+
+@operation("triton")
+def first_convolution(
+    x: Tensor, weight: Tensor, bias: Tensor, axis: ConvAxis, gaps: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Runs the stage that reads the features, [time, bands, 1]."""
+    return convolution_relu(x, weight, bias, axis, axis, gaps, dtype)
+
+
+@operation("triton")
+def strided_depthwise_convolution(x: Tensor, weight: Tensor, bias: Tensor, axis: ConvAxis) -> Tensor:
+    """Applies a separable stage's depthwise convolution to [time, bands, channels]."""
+    return reference_convolution(x, weight, bias, axis, axis)
 
 
 @operation("cpu")

@@ -202,13 +202,13 @@ def _dropped(x: Tensor, joint: Joint, tile: int) -> Tensor:
     return x * (torch.rand(x.shape, generator=generator, device=x.device) >= joint.rate) / (1 - joint.rate)
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def joint_hidden(frames: Tensor, joint: Joint, rows: Tensor, tile: int) -> Tensor:
     """Returns the input of the joint's output layer, for the cells at these [cells, 2] rows."""
     return _dropped(_activated(frames, joint, rows), joint, tile)
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def add_hidden_gradients(
     frames: Tensor,
     joint: Joint,
@@ -226,7 +226,7 @@ def add_hidden_gradients(
     return frame_grad.index_add_(0, rows[:, 0], grad)
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def cell_scores(logits: Tensor, labels: Tensor, durations: int) -> Tensor:
     """Returns each cell's log-probabilities of blank, of its label and of each duration."""
     exact, classes = torch.promote_types(logits.dtype, torch.float32), logits.shape[1] - durations
@@ -235,7 +235,7 @@ def cell_scores(logits: Tensor, labels: Tensor, durations: int) -> Tensor:
     return torch.cat([tokens[:, -1:], tokens.gather(1, labels[:, None]), jumps], 1)
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def to_logit_gradients(
     logits: Tensor, labels: Tensor, occupancy: Tensor, scales: Tensor, options: TransducerOptions
 ) -> Tensor:
@@ -251,7 +251,7 @@ def to_logit_gradients(
     return torch.cat([tokens.sum(0), jumps.sum(0)])
 
 
-@operation("cpu")
+@operation("cpu", "triton")
 def sum_paths(
     scores: Tensor, lattice: Lattice, durations: tuple[int, ...], with_occupancy: bool
 ) -> tuple[Tensor, Tensor | None]:

@@ -42,8 +42,8 @@ class BatchNorm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(channels))
         self.register_buffer("running_mean", torch.zeros(channels))
         self.register_buffer("running_var", torch.ones(channels))
-        self.seen: list[tuple[float, Tensor, Tensor, float]] = []
-        """Each entry has the frames, the mean, the variance, and the factor that makes it unbiased."""
+        self.seen: list[tuple[float, Tensor, Tensor, bool]] = []
+        """Each entry has the frames, the mean, the variance, and whether that is biased."""
 
     @property
     def centers_channels(self) -> bool:
@@ -57,10 +57,10 @@ class BatchNorm(nn.Module):
             )
         if self.pool:
             out, mean, variance = pooled_batch_norm(x, layout, self.weight, self.bias, self.eps, self.pool)
-            self.seen.append((self.pool.weight * len(x), mean, variance, 1.0))
+            self.seen.append((self.pool.weight * len(x), mean, variance, False))
         else:
             out, mean, variance = batch_norm(x, layout, self.weight, self.bias, self.eps)
-            self.seen.append((len(x), mean, variance, len(x) / max(len(x) - 1, 1)))
+            self.seen.append((len(x), mean, variance, True))
         return out
 
 
@@ -131,10 +131,13 @@ def take_statistics(norms: Sequence[BatchNorm]) -> Tensor:
     counts, means, variances = (row.split(sizes) for row in totals)
     for turn in range(max(len(norm.seen) for norm in norms)):
         places = [place for place, norm in enumerate(norms) if turn < len(norm.seen)]
-        frames, seen_means, seen_variances, corrections = zip(
+        frames, seen_means, seen_variances, are_biased = zip(
             *(norms[place].seen[turn] for place in places), strict=True
         )
-        unbiased = [count * correction for count, correction in zip(frames, corrections, strict=True)]
+        unbiased = [
+            count * (count / max(count - 1, 1) if is_biased else 1.0)
+            for count, is_biased in zip(frames, are_biased, strict=True)
+        ]
         torch._foreach_add_([counts[place] for place in places], frames)
         torch._foreach_add_([means[place] for place in places], torch._foreach_mul(seen_means, frames))
         torch._foreach_add_(

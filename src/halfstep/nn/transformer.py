@@ -10,6 +10,7 @@ from halfstep.kernels.attention import RelativePositions, attention, visible_pai
 from halfstep.kernels.layer_norm import Branch
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.linear import linear
+from halfstep.nn.casting import CastWeights
 from halfstep.nn.norms import LayerNorm
 from halfstep.nn.weights import Init, Linear, Prepackable, Weighted, layer_stack, without_gradient
 
@@ -31,18 +32,18 @@ class SelfAttention(Prepackable):
         self.heads, self.context, self.rate = heads, context, rate
         self.query, self.key, self.value = (Weighted((width, width), bias, init) for _ in range(3))
 
-    def _joined(self) -> tuple[Tensor, Tensor | None]:
+    def _joined(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         parts = (self.query, self.key, self.value)
         biases: list[Tensor] = [part.bias for part in parts if part.bias is not None]
         if biases and self.training:
             biases[1] = without_gradient(biases[1])
-        return torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None
+        return torch.cat([part.weight_for(x) for part in parts]), torch.cat(biases) if biases else None
 
     def packed_parts(self) -> list[Weighted]:
         return [self.query, self.key, self.value]
 
     def qkv(self, x: Tensor) -> Tensor:
-        return prepacked(x) if (prepacked := self.prepacked_for(x)) else linear(x, *self._joined())
+        return prepacked(x) if (prepacked := self.prepacked_for(x)) else linear(x, *self._joined(x))
 
     def forward(
         self,
@@ -81,6 +82,10 @@ class TransformerLayer(nn.Module):
         self.feed_forward_norm = LayerNorm(width, config.norm_eps)
 
     def forward(self, stream: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+        with CastWeights(self, stream, dtype):
+            return self._compute(stream, layout, dtype)
+
+    def _compute(self, stream: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
         """Transforms [frames, width], held in the weights' dtype. The two sublayers compute in `dtype`."""
         if self.config.norm_first:
             stream, x = self.attention_norm(stream, None, dtype)

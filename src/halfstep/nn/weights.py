@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from halfstep.config.layers import Initializer
 from halfstep.errors import UserError
-from halfstep.kernels.convolution import convolve
+from halfstep.kernels.convolution import ConvAxis, convolve, gated_depthwise_convolution
 from halfstep.kernels.layer_norm import Branch, linear_branch
 from halfstep.kernels.layout import AnyLayout, Layout, PackedLayout
 from halfstep.kernels.linear import linear
@@ -129,6 +129,12 @@ class Weighted(Prepackable):
             ) from None
         self.bias = nn.Parameter(torch.empty(shape[0])) if bias else None
         self.init = init
+        self.cast: Tensor | None = None
+        """Within `CastWeights`, the weight in the form that its kernel reads."""
+
+    def weight_for(self, x: Tensor) -> Tensor:
+        is_suitable = self.cast is not None and self.cast.dtype in (x.dtype, self.weight.dtype)
+        return cast(Tensor, self.cast) if is_suitable else self.weight
 
     @torch.no_grad()
     def init_weights(self, generator: torch.Generator) -> None:
@@ -161,7 +167,7 @@ class Linear(Weighted):
     def matmul(self, x: Tensor, *, with_bias: bool) -> Tensor:
         if prepacked := self.prepacked_for(x):
             return prepacked(x, with_bias=with_bias)
-        return linear(x, self.weight, self.bias if with_bias else None)
+        return linear(x, self.weight_for(x), self.bias if with_bias else None)
 
     def branch(self, x: Tensor, gain: float, rate: float) -> Branch:
         """Returns the output as a residual branch, with this gain and dropout rate."""
@@ -194,11 +200,13 @@ class TimeConv(Weighted):
         filters: int | None = None,
         bias: bool = False,
         init: Initializer = "torch",
+        after_glu: bool = False,
     ) -> None:
+        """With `after_glu`, a depthwise convolution takes twice its inputs, and applies a GLU to them."""
         super().__init__((filters or outputs, inputs // groups, kernel), bias, init)
         self.copies = outputs // (filters or outputs)
         self.stride, self.dilation, self.lookahead = stride, dilation, lookahead
-        self.is_pointwise = kernel == groups == self.copies == 1
+        self.is_pointwise, self.after_glu = kernel == groups == self.copies == 1 and not after_glu, after_glu
 
     def packed_parts(self) -> list[Weighted]:
         return [self] if self.is_pointwise else []
@@ -206,16 +214,18 @@ class TimeConv(Weighted):
     def forward(self, x: Tensor, layout: Layout, is_centered_next: bool = False) -> Tensor:
         if prepacked := self.prepacked_for(x):
             return prepacked(layout.subsample(x, self.stride))
-        weight = self.weight if self.copies == 1 else self.weight.repeat(self.copies, 1, 1)
+        weight = self.weight_for(x) if self.copies == 1 else self.weight.repeat(self.copies, 1, 1)
+        bias = without_gradient(self.bias) if is_centered_next and self.bias is not None else self.bias
+        if self.after_glu:
+            axis = ConvAxis.padded(weight.shape[2], self.stride, self.dilation, self.lookahead)
+            return gated_depthwise_convolution(x, weight, bias, layout, axis)
         run = partial(convolve, stride=self.stride, dilation=self.dilation, lookahead=self.lookahead)
         if weight.shape[1] == 1 or not self.runs_prepacked(x):
             out = run(x, weight, layout)
         else:
             dtype = torch.bfloat16 if self.form == Bf16() else x.dtype
             out = self.unbatched(lambda x, layout: run(x.to(dtype), weight, layout), x, layout).to(x.dtype)
-        if self.bias is None:
-            return out
-        return out + (without_gradient(self.bias) if is_centered_next else self.bias).to(out.dtype)
+        return out if bias is None else out + bias.to(out.dtype)
 
     def flops(self, outputs: int) -> int:
         return self.copies * super().flops(outputs)
@@ -227,7 +237,17 @@ def without_gradient(bias: Tensor) -> Tensor:
     That gradient would be rounding noise, which Adam and Novograd scale up into updates that differ with the
     number of devices.
     """
-    return bias.detach() + 0 * bias
+    return _ZeroGradient.apply(bias)
+
+
+class _ZeroGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return torch.zeros_like(grad)
 
 
 def _bounded(modules: Iterable[Module]) -> list[Module]:

@@ -22,7 +22,7 @@ Config = TypeVar("Config", bound=TrainingConfig)
 _FIXED = ("task", "model", "lora", "optimizer.name", "optimizer.amsgrad")
 """The settings that the saved tensors depend on."""
 _HARMLESS = (
-    *("name", "output", "data.workers"),
+    *("name", "output", "compile", "data.workers"),
     *("trainer.device", "trainer.threads", "trainer.progress_bar", "trainer.profile_step"),
     *("trainer.tensor_parallel", "trainer.pipeline_parallel", "trainer.fsdp", "trainer.fsdp_devices"),
     *("trainer.recompute", "trainer.nccl_timeout", "trainer.val_at_start", "trainer.sequence_parallel"),

@@ -33,7 +33,13 @@ from halfstep.engine.task import Task
 from halfstep.engine.trainer import Trainer
 from halfstep.errors import UserError
 from halfstep.formats.tensors import StoredTensors, read_tensors
-from halfstep.kernels.devices import compute_resources, device_name
+from halfstep.kernels.devices import (
+    choose_kernels,
+    compute_resources,
+    device_name,
+    kernels_in_use,
+    use_kernels,
+)
 from halfstep.kernels.memory import keep_freed_memory, return_large_blocks
 from halfstep.messages import counted, gigabytes, note, say, warn
 from halfstep.nn.freezing import freeze_statistics, layers_of
@@ -95,8 +101,12 @@ class PreparedRun:
         )
 
     @contextmanager
-    def placed(self, world: World) -> Iterator[World]:
-        """Assigns this process its device and its share of the host's cores."""
+    def placed(self, world: World, kernels: dict[str, bool] | None = None) -> Iterator[World]:
+        """Assigns this process its device, its share of the host's cores, and the first process's kernels.
+
+        `kernels` holds those of the run so far, and is updated.
+        """
+        kernels = {} if kernels is None else kernels
         if self.device_type == "cpu":
             keep_freed_memory()
             if self.mesh.fsdp > 1:  # FSDP allocates and frees whole layers constantly
@@ -109,9 +119,11 @@ class PreparedRun:
             using_threads(self.run_plan.config.trainer.threads or threads),
             torch.random.fork_rng([world.device] if self.device_type == "cuda" else []),
         ):
-            means = f", {compute_resources(world.device)}" if self.device_type == "cpu" else ""
+            means = (compute_resources if self.device_type == "cpu" else kernels_in_use)(world.device)
             each = f"{world.size} processes, each on " * (world.size > 1)
-            say(f"device: {each}{device_name(world.device)}{means}")
+            say(f"device: {each}{device_name(world.device)}, {means}")
+            kernels |= world.from_first(partial(choose_kernels, world.device, self.precision.dtype, kernels))
+            use_kernels(kernels)
             yield (world := world.arranged(self.mesh))
             world.leave_groups()
 

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from halfstep.config.layers import AttentionContext
 from halfstep.kernels.attention import RelativePositions
 from halfstep.kernels.dropout import dropout
-from halfstep.kernels.gating import glu
 from halfstep.kernels.layer_norm import Branch
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.norm import Normed, activate
@@ -16,6 +15,7 @@ from halfstep.models.conformer.local_attention import GlobalTokens, shifted_posi
 from halfstep.models.conformer.streaming import LayerCache
 from halfstep.models.conformer.subsampling import Subsampling
 from halfstep.models.encoder import Encoder, EncoderStream
+from halfstep.nn.casting import CastWeights
 from halfstep.nn.norms import BatchNorm, FusedBatchNorm, GroupNorm, LayerNorm
 from halfstep.nn.transformer import SelfAttention, sinusoids
 from halfstep.nn.weights import Linear, TimeConv, layer_stack
@@ -82,7 +82,13 @@ class ConformerConvolution(nn.Module):
         width = config.width
         self.expand = Linear(width, 2 * width, bias=config.bias)
         self.depthwise = TimeConv(
-            width, width, config.kernel, lookahead=config.lookahead, groups=width, bias=config.bias
+            width,
+            width,
+            config.kernel,
+            lookahead=config.lookahead,
+            groups=width,
+            bias=config.bias,
+            after_glu=True,
         )
         self.norm = {
             "batch": lambda: BatchNorm(width, eps=1e-5),
@@ -94,7 +100,7 @@ class ConformerConvolution(nn.Module):
         self.out = Linear(width, width, bias=config.bias)
 
     def forward(self, x: Tensor, layout: Layout, rate: float, cache: LayerCache | None = None) -> Branch:
-        x = glu(self.expand(x))
+        x = self.expand(x)
         x = (
             cache.convolve(self.depthwise, x)
             if cache
@@ -114,7 +120,7 @@ class ConformerLayer(nn.Module):
         self.conv_norm, self.conv = LayerNorm(config.width), ConformerConvolution(config)
         self.second_norm, self.second_half = LayerNorm(config.width), ConformerFeedForward(config)
         self.out_norm = LayerNorm(config.width)
-        self.rate = config.dropout
+        self.rate, self.needs_lengths = config.dropout, bool(self.attention.global_tokens)
 
     def forward(
         self,
@@ -127,15 +133,16 @@ class ConformerLayer(nn.Module):
     ) -> Tensor:
         """Runs the sublayers in `dtype`. Each norm first adds the previous output to the stream."""
         rate = self.rate if self.training else 0.0
-        stream, x = self.first_norm(stream, None, dtype)
-        # Queries and keys grow as a Conformer trains, until their dot products overflow fp16.
-        wide = stream.dtype if dtype == torch.float16 else dtype
-        stream, x = self.attention_norm(stream, self.first_half(x, layout, rate), wide)
-        x = cache.attend(self.attention.qkv(x)) if cache else self.attention(x, layout, relative, context)
-        attended = self.attention.out.branch(x.to(dtype), 1.0, rate)
-        stream, x = self.conv_norm(stream, attended, dtype)
-        stream, x = self.second_norm(stream, self.conv(x, layout, rate, cache), dtype)
-        return self.out_norm(stream, self.second_half(x, layout, rate), stream.dtype)[1]
+        with CastWeights(self, stream, dtype):
+            stream, x = self.first_norm(stream, None, dtype)
+            # Queries and keys grow as a Conformer trains, until their dot products overflow fp16.
+            wide = stream.dtype if dtype == torch.float16 else dtype
+            stream, x = self.attention_norm(stream, self.first_half(x, layout, rate), wide)
+            x = cache.attend(self.attention.qkv(x)) if cache else self.attention(x, layout, relative, context)
+            attended = self.attention.out.branch(x.to(dtype), 1.0, rate)
+            stream, x = self.conv_norm(stream, attended, dtype)
+            stream, x = self.second_norm(stream, self.conv(x, layout, rate, cache), dtype)
+            return self.out_norm(stream, self.second_half(x, layout, rate), stream.dtype)[1]
 
     def flops(self, layout: PackedLayout, is_relative: bool, context: AttentionContext | None = None) -> int:
         halves = [part for half in (self.first_half, self.second_half) for part in (half.expand, half.out)]

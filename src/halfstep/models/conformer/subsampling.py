@@ -3,10 +3,17 @@
 import torch
 from torch import Tensor
 
-from halfstep.kernels.convolution import ConvAxis, convolution_relu, masked_relu_, reference_convolution
+from halfstep.kernels.convolution import ConvAxis, convolution_relu, masked_relu_
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.linear import linear
-from halfstep.kernels.subsampling import Size, depthwise_stage, subsample, subsampled_sizes
+from halfstep.kernels.subsampling import (
+    Size,
+    depthwise_stage,
+    first_convolution,
+    strided_depthwise_convolution,
+    subsample,
+    subsampled_sizes,
+)
 from halfstep.models.conformer.config import SubsamplingConfig
 from halfstep.nn.weights import Linear, Prepackable, Weighted, module_list
 
@@ -31,9 +38,11 @@ class StridedConv(Prepackable):
 
     def forward(self, x: Tensor, gaps: Tensor | None, dtype: torch.dtype) -> Tensor:
         """Maps [time, bands, channels], and zeroes the `gaps` between utterances to pad the next stage."""
+        if self.pointwise is None and x.shape[2] == 1:
+            return first_convolution(x, *self.filters, self.axis, gaps, dtype)
         if self.pointwise is None:
             return convolution_relu(x, *self.filters, self.axis, self.axis, gaps, dtype)
-        x = reference_convolution(x, *self.filters, self.axis, self.axis)
+        x = strided_depthwise_convolution(x, *self.filters, self.axis)
         mixed = linear(x.flatten(0, 1), self.pointwise.weight.flatten(1), self.pointwise.bias)
         return masked_relu_(mixed.view_as(x), gaps)
 

@@ -25,6 +25,7 @@ from halfstep.kernels.rope import grouped_to_qkv, split_heads
 from halfstep.models.gpt.attention import KVCache, rope_angles
 from halfstep.models.gpt.config import BiasedPart, GptConfig
 from halfstep.models.gpt.parallel import GptParallelPlan
+from halfstep.nn.casting import CastWeights
 from halfstep.nn.parallel import SequenceParallelOps, TensorParallelOps
 from halfstep.nn.weights import Linear, Weighted, layer_stack
 
@@ -171,7 +172,7 @@ class CausalSelfAttention(GptModule):
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
         is_trained = self.training and not self.qkv.frozen
-        qkv = linear(x, self.qkv.weight, self._bias()) if is_trained else self.qkv(x)
+        qkv = linear(x, self.qkv.weight_for(x), self._bias()) if is_trained else self.qkv(x)
         grouped = qkv.unflatten(1, (-1, *self.group_shape))
         if self.qk_norm:
             grouped = self.qk_norm(grouped, self.group)
@@ -236,7 +237,8 @@ class Block(GptModule):
         if self.sequence_for(context):
             return self._compute_own_tokens(stream, context)
         if not context.compiles:
-            return self.compute(stream, context)
+            with CastWeights(self, stream, context.dtype):
+                return self.compute(stream, context)
         self.seed_dropout(context, "block")
         return _compiled_block()(self, stream, context)
 

@@ -13,6 +13,7 @@ from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.norm import ACTIVATIONS, Normed, activate, gate
 from halfstep.models.encoder import Encoder
 from halfstep.models.jasper.config import JasperBlockConfig, JasperConfig
+from halfstep.nn.casting import CastWeights
 from halfstep.nn.norms import BatchNorm, GroupNorm
 from halfstep.nn.weights import Linear, TimeConv, layer_stack, module_list
 
@@ -91,6 +92,7 @@ class JasperBlock(nn.Module):
         """`sources` are the widths that the residuals start from. The last is the block's own input."""
         super().__init__()
         self.block, self.activation = block, config.activation
+        self.needs_lengths = block.total_stride > 1
         widths = [sources[-1], *[block.channels] * (block.repeat - 1)]
         strides = [*[1 if block.stride_last else block.stride] * (block.repeat - 1), block.stride]
         self.layers = module_list(
@@ -111,14 +113,15 @@ class JasperBlock(nn.Module):
     def forward(self, sources: Sequence[Tensor], in_layout: Layout) -> Tensor:
         rate = self.block.dropout if self.training else 0.0
         x, layout = sources[-1], in_layout
-        for layer in self.layers:
-            out, layout = layer(x, layout), layout.strided(layer.stride)
-            if layer is not self.layers[-1]:
-                x = activate([out], layout, self.activation, rate)
-        branches = [out if self.excite is None else self.excite(out, layout)]
-        branches += [
-            residual(source, in_layout) for residual, source in zip(self.residuals, sources, strict=False)
-        ]
+        with CastWeights(self, x, x.dtype):
+            for layer in self.layers:
+                out, layout = layer(x, layout), layout.strided(layer.stride)
+                if layer is not self.layers[-1]:
+                    x = activate([out], layout, self.activation, rate)
+            branches = [out if self.excite is None else self.excite(out, layout)]
+            branches += [
+                residual(source, in_layout) for residual, source in zip(self.residuals, sources, strict=False)
+            ]
         if self.block.residual_merge == "max":
             branches = [reduce(torch.maximum, (activate([branch], layout) for branch in branches))]
         return activate(branches, layout, self.activation, rate)

@@ -136,13 +136,10 @@ class LanguageConfig(TrainingConfig):
     """`characters`, `gpt2`, a file, a folder or a repository. Prepared tokens must come from the same one."""
     default_tokenizer: str = "gpt2"
     """The tokenizer to use if neither `tokenizer`, `init` nor prepared tokens decide."""
-    compile: bool = False
-    """Compile the transformer blocks with `torch.compile`."""
     data: LanguageData = LanguageData()
     optimizer: LanguageOptimizerConfig = LanguageOptimizerConfig()
     """The same as for every task, except for the default of `decay_vectors`."""
 
-    harmless_keys = ("compile",)
     flag_keys = {  # noqa: RUF012
         "data.train.manifests": "data.train.sources",
         "data.val.manifests": "data.val.sources",

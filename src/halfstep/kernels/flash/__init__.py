@@ -1,0 +1,1 @@
+"""PyTorch's variable-length flash attention, for NVIDIA GPUs."""

@@ -1,0 +1,238 @@
+"""Compares each of the GPU's kernels with its reference implementation, forward and backward."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from halfstep.config.layers import AttentionContext
+from halfstep.kernels import choices, norm
+from halfstep.kernels.attention import RelativePositions, attention
+from halfstep.kernels.convolution import ConvAxis, convolve, gated_depthwise_convolution
+from halfstep.kernels.cross_entropy import linear_cross_entropy
+from halfstep.kernels.ctc import ctc_losses
+from halfstep.kernels.devices import fast_fp32, wait_for
+from halfstep.kernels.dropout import dropout
+from halfstep.kernels.gating import gated
+from halfstep.kernels.layer_norm import Branch, add_and_norm
+from halfstep.kernels.layout import PackedLayout
+from halfstep.kernels.momentum import scaled_momentum_step
+from halfstep.kernels.rope import grouped_to_qkv, split_heads
+from halfstep.kernels.subsampling import first_convolution, strided_depthwise_convolution
+from halfstep.kernels.transducer import TransducerOptions, transducer_losses
+
+LENGTHS, WIDTH = (411, 397, 380, 377, 352, 349, 331, 320, 305, 129, 64, 1), 512
+"""The batch has the size of a Conformer Large's."""
+_TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.05}
+"""These bound each result's relative error. In fp32, matmuls have TF32's precision."""
+_ROUNDS, _CALLS = 3, 5
+
+
+class Inputs:
+    """Makes the same random inputs in every run. Those of later runs are not made, or timed, again."""
+
+    def __init__(self, device: torch.device, rounding: torch.dtype, dtype: torch.dtype) -> None:
+        self.layout, self.width, self.dtype = PackedLayout(LENGTHS, device), WIDTH, dtype
+        self.leaves: dict[str, Tensor] = {}
+        self._device, self._rounding, self._generator = device, rounding, torch.Generator().manual_seed(0)
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self._rounding).float().to(self._device)
+
+    def weight(self, name: str, *shape: int, gain: float = 1.0, dtype: torch.dtype = torch.float32) -> Tensor:
+        if name not in self.leaves:
+            self.leaves[name] = (self.random(*shape) * gain).to(dtype).requires_grad_()
+        return self.leaves[name]
+
+    def frames(self, name: str, *shape: int) -> Tensor:
+        return self.weight(name, self.layout.frames, *shape, dtype=self.dtype)
+
+    def transcripts(self, frames_each: int, classes: int) -> list[list[int]]:
+        rng = np.random.default_rng(0)
+        return [rng.integers(classes, size=length // frames_each).tolist() for length in self.layout.lengths]
+
+
+def _attention(is_relative: bool, of: Inputs, rate: float) -> list[Tensor]:
+    qkv, heads = of.frames("qkv", 3 * of.width), max(of.width // 64, 1)
+    if not is_relative:
+        contexts = AttentionContext(), AttentionContext(right=0)
+        return [attention(qkv, of.layout, heads, context, None, rate) for context in contexts]
+    positions = of.weight("positions", 2 * of.layout.longest(qkv) - 1, of.width)
+    relative = RelativePositions(positions, of.weight("biases", 2, heads, of.width // heads))
+    contexts = AttentionContext(), AttentionContext(left=70, right=3)
+    return [attention(qkv, of.layout, heads, context, relative, rate) for context in contexts]
+
+
+def _convolution(of: Inputs, rate: float) -> list[Tensor]:
+    short, bias, axis = (
+        of.weight("short", of.width, 1, 9),
+        of.weight("bias", of.width),
+        ConvAxis.padded(9, 1, 1, None),
+    )
+    return [
+        convolve(of.frames("x", of.width), of.weight("long", of.width, 1, 51, gain=0.125), of.layout),
+        gated_depthwise_convolution(of.frames("gated", 2 * of.width), short, bias, of.layout, axis),
+    ]
+
+
+def _norm(of: Inputs, rate: float) -> list[Tensor]:
+    factors = [(of.weight(f"weight {n}", of.width), of.weight(f"bias {n}", of.width)) for n in range(2)]
+    normed = [norm.batch_norm(of.frames(f"x {n}", of.width), of.layout, *factors[n], 1e-3) for n in range(2)]
+    return [norm.activate([each[0] for each in normed], of.layout, "silu", rate), *normed[0][1:]]
+
+
+def _layer_norm(of: Inputs, rate: float) -> list[Tensor]:
+    stream, weight, bias = (
+        of.frames("stream", of.width),
+        of.weight("weight", of.width),
+        of.weight("bias", of.width),
+    )
+    branch = Branch(of.frames("x", of.width), of.weight("shift", of.width), 0.5, rate)
+    return [
+        each
+        for own in (bias, None)
+        for each in add_and_norm(stream.float(), branch, weight, own, 1e-5, of.dtype)
+    ]
+
+
+def _dropout(of: Inputs, rate: float) -> list[Tensor]:
+    """The masks differ, so the dropped values are restored. That fails if the gradient has another mask."""
+    y = dropout(x := of.frames("x", of.width), 0.5)
+    return [y.where(y != 0, 2 * x), (y == 0).float().mean().round(decimals=1)]
+
+
+def _gating(of: Inputs, rate: float) -> list[Tensor]:
+    return [gated(of.frames("x", 4 * of.width), "silu", of.frames("factor", 4 * of.width))]
+
+
+def _rope(of: Inputs, rate: float) -> list[Tensor]:
+    grouped = of.frames("grouped", max(of.width // 128, 1), 5, 64)
+    rope = of.layout.derive("rope", lambda: of.random(2, of.layout.frames, 32).to(of.dtype))
+    return [*split_heads(grouped, rope), grouped_to_qkv(grouped, rope)]
+
+
+def _subsampling(of: Inputs, rate: float) -> list[Tensor]:
+    channels, axis = of.width // 2, ConvAxis(3, 2, 1, 1, 1)
+    first, second = (
+        (of.weight(name, channels, 1, 3, 3), of.weight(f"{name} bias", channels)) for name in "ab"
+    )
+    features = of.layout.derive("features", lambda: of.random(of.layout.frames, 40, 1))
+    out = first_convolution(features, *first, axis, None, of.dtype)
+    return [out, strided_depthwise_convolution(of.frames("x", 10, channels), *second, axis)]
+
+
+def _cross_entropy(of: Inputs, rate: float) -> list[Tensor]:
+    classes, weight = range(32 * of.width - 3), of.weight("weight", 32 * of.width, 64, gain=0.25)
+    targets = of.layout.positions(weight) % len(classes)
+    return [linear_cross_entropy(of.frames("x", 64), weight, targets, classes)]
+
+
+def _ctc(of: Inputs, rate: float) -> list[Tensor]:
+    log_probs = of.frames("logits", of.width + 1).log_softmax(1)
+    return [ctc_losses(log_probs, of.layout, of.transcripts(4, of.width))]
+
+
+def _transducer(of: Inputs, rate: float) -> list[Tensor]:
+    transcripts, options = of.transcripts(12, of.width), TransducerOptions("tanh", rate, (0, 1, 2))
+    predictions = of.weight("predictions", sum(map(len, transcripts)) + len(transcripts), of.width // 4)
+    layer = of.weight("weight", of.width + 4, of.width // 4, gain=0.125), of.weight("bias", of.width + 4)
+    frames = of.frames("frames", of.width // 4)
+    return [transducer_losses(frames, predictions, *layer, of.layout, transcripts, options)]
+
+
+def _momentum(of: Inputs, rate: float) -> list[Tensor]:
+    def made() -> list[list[Tensor]]:
+        return [[of.random(size) for size in [of.width**2, of.width + 1, 3] * 50] for _ in range(3)]
+
+    weights, grads, momenta = of.layout.derive("state", made)
+    factors = of.layout.derive("factors", lambda: of.random(len(weights)))
+    return [
+        torch.cat(scaled_momentum_step(factors, weights, grads, momenta, 0.9, 0.1, 0.5)[:3] + momenta[-3:])
+    ]
+
+
+@dataclass(frozen=True)
+class Trial:
+    run: Callable[[Inputs, float], Sequence[Tensor]]
+    """Takes the inputs and a dropout rate."""
+    dtypes: Sequence[torch.dtype] = choices.DTYPES["triton"]
+    """The types that the first arguments of the kernel's operations may have."""
+
+
+TRIALS = {
+    "flash/attention": Trial(partial(_attention, False), choices.DTYPES["flash"]),
+    "triton/attention": Trial(partial(_attention, True)),
+    "triton/convolution": Trial(_convolution),
+    "triton/norm": Trial(_norm),
+    "triton/layer_norm": Trial(_layer_norm),
+    "triton/dropout": Trial(_dropout),
+    "triton/gating": Trial(_gating),
+    "triton/rope": Trial(_rope),
+    "triton/subsampling": Trial(_subsampling),
+    "triton/cross_entropy": Trial(_cross_entropy),
+    "triton/ctc": Trial(_ctc, [torch.float32]),
+    "triton/transducer": Trial(_transducer),
+    "triton/momentum": Trial(_momentum, [torch.float32]),
+}
+
+
+def results(trial: Trial, inputs: Inputs, rate: float) -> list[Tensor]:
+    """Returns the outputs, and then the gradients for a random weighting of them."""
+    outputs = [*trial.run(inputs, rate)]
+    trained = [each for each in outputs if each.requires_grad]
+    weights = inputs.layout.derive(
+        "weights", lambda: [inputs.random(*each.shape).to(each.dtype) for each in trained]
+    )
+    return [*outputs, *(torch.autograd.grad(trained, [*inputs.leaves.values()], weights) if trained else ())]
+
+
+def largest_error(kernel: str, device: torch.device, dtype: torch.dtype) -> float:
+    """Returns the largest relative error among the kernel's results, against the reference in fp32."""
+    with choices.only(kernel):
+        actual = results(TRIALS[kernel], Inputs(device, dtype, dtype), 0.0)
+    with choices.only(""):
+        expected = results(TRIALS[kernel], Inputs(device, dtype, torch.float32), 0.0)
+    pairs = zip(actual, expected, strict=True)
+    errors = [F.mse_loss(a.double(), e.double()) / e.double().square().mean() for a, e in pairs]
+    return torch.stack(errors).detach().max().sqrt().item()
+
+
+def seconds(kernel: str, used: str, device: torch.device, dtype: torch.dtype) -> float:
+    """Times a kernel's trial while `used` is the only kernel in use."""
+    inputs, times = Inputs(device, dtype, dtype), []
+    with choices.only(used):
+        for calls in [1, *[_CALLS] * _ROUNDS]:  # the first call compiles
+            wait_for(device)
+            started = time.perf_counter()
+            for _ in range(calls):
+                results(TRIALS[kernel], inputs, 0.1)
+            wait_for(device)
+            times.append((time.perf_counter() - started) / calls)
+    return min(times[1:])
+
+
+def fault_of(kernel: str, device: torch.device, dtype: torch.dtype) -> str:
+    """Returns why the kernel should not be used, or nothing."""
+    is_gpu = device.type == "cuda"
+    with (
+        torch.cuda.device(device) if is_gpu else nullcontext(),
+        torch.random.fork_rng([device] if is_gpu else []),
+        torch.autograd.set_multithreading_enabled(False),  # so that `choices.only` holds in backward passes
+        fast_fp32(device),
+    ):
+        try:
+            if not (error := largest_error(kernel, device, dtype)) <= _TOLERANCES[dtype]:
+                return f"its results differ by {error:.1%}"
+            is_slower = seconds(kernel, kernel, device, dtype) > seconds(kernel, "", device, dtype)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:
+            last_line = str(failure).strip().rpartition("\n")[2]
+            return f"it fails with {type(failure).__name__}: {last_line[:200]}"
+    return choices.SLOWER if is_slower else ""
