@@ -1,7 +1,8 @@
 """Counts the GPU work of a training step by running it on PyTorch's meta device.
 
-Each launch of a Triton kernel is counted, with the tensors that it is given. Where CUDA has a fused operator that the meta device would take apart (attention, dropout, RMSNorm, CTC), the
-call is counted as CUDA makes it. Bytes are each call's inputs and outputs, as if nothing were cached.
+Each launch of a Triton kernel is counted with all the tensors that it is given. Where CUDA has a fused
+operator that the meta device would take apart (attention, dropout, RMSNorm, CTC), the call is counted as CUDA
+makes it. Bytes are each call's inputs and outputs, as if nothing were cached.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import torch.nn.functional as F
 from synthetic_runs import FAMILIES, request
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from halfstep import messages
 from halfstep.engine.distributed.world import World
@@ -83,6 +84,8 @@ def _moved(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
         inputs, outputs = inputs[1:], inputs[-1:] * (1 + ("add" in name))
     elif name in _ONLY_WRITING or name in ("copy_", "zero_", "fill_"):
         inputs = inputs[1:]
+    elif name == "_foreach_copy_":
+        outputs = []
     elif name.startswith(("_foreach", "_fused")) and name.endswith("_"):
         outputs = inputs[: len(inputs) // 2]
     return sum(map(_size, inputs + outputs))
@@ -211,7 +214,8 @@ def counting_launches(costs: Costs) -> Iterator[None]:
 
     def launch(kernel: Kernel, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         name = f"{kernel.jit.fn.__module__.rpartition('.')[2]}.{kernel.jit.fn.__name__}"
-        costs.launches.append((kernel, arguments, options))
+        # Holding a gradient would make autograd copy it.
+        costs.launches.append((kernel, tree_map_only(Tensor, Tensor.detach, arguments), options))
         costs.add(name, [each for each in tree_leaves(arguments) if isinstance(each, Tensor)], [])
         if name == "momentum._update":  # it is given addresses. It reads three tensors and writes two
             costs.bytes[name] += 5 * 4 * 2**14 * grid[0]

@@ -83,7 +83,8 @@ model:
         "speech",
         None,
         [
-            "model.encoder={kind: conformer, layers: 17, width: 512, heads: 8, kernel: 9, attention_dropout: 0.1}",
+            "model.encoder={kind: conformer, layers: 17, width: 512, heads: 8, kernel: 9}",
+            "model.encoder.attention_dropout=0.1",
             "model.encoder.subsampling={factor: 8, channels: 256, separable: true}",
             "model.transducer={durations: [0, 1, 2, 3, 4], joint_dropout: 0.2}",
             "vocabulary={kind: sentencepiece, size: 1024}",

@@ -1,7 +1,9 @@
+import os
 from contextlib import contextmanager
 from functools import partial
 
 import pytest
+import torch
 from mock_gpus import MockGpus
 from synthetic_runs import request as family_request
 
@@ -24,6 +26,15 @@ def _gpus(count):
 
 
 gpu, two_gpus = _gpus(1), _gpus(2)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    """Where the Triton kernels run. On the CPU, that is in Triton's interpreter."""
+    pytest.importorskip("triton")
+    if request.param == "cpu" and not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("the kernels are compiled for this machine's GPU")
+    return torch.device(request.param)
 
 
 @pytest.fixture(scope="session")

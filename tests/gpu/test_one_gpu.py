@@ -2,58 +2,26 @@
 
 import math
 from functools import cache
-from typing import NamedTuple
 
 import pytest
 import torch
+from first_steps import first_step
 from helpers import assert_all_close, metric_rows, relative_error
 from mock_gpus import MockGpus
 from synthetic_runs import FAMILIES
 
 import halfstep
-from halfstep.engine.distributed.world import World
-from halfstep.engine.precision import Precision
-from halfstep.engine.setup.launch import Request
-from halfstep.engine.setup.run import Checked, Setup
+from halfstep.config.features import FeatureConfig
 from halfstep.kernels import backend
 from halfstep.kernels.layout import PackedLayout
 from halfstep.kernels.norm import gate
 from halfstep.kernels.padding import to_device
-
-
-class Step(NamedTuple):
-    loss: float
-    gradient: torch.Tensor
-    code_logits: list[torch.Tensor]
-
-
-def first_step(tiny, family, device, precision="fp32", seen=None, like=None):
-    """Runs one step. A quantizer picks the codes that it picked in the step `like`.
-
-    Otherwise rounding turns a near tie between two codes, and one other target changes the gradient a lot.
-    """
-    code_logits = []
-
-    def noise(logits):
-        code_logits.append(logits := logits.detach())
-        wanted = to_device(like.code_logits[len(code_logits) - 1], logits.device) if like else logits
-        return wanted - logits
-
-    config, overrides, flags = tiny(family)
-    setup = Setup(
-        Request.of(config, overrides, flags | {"device": device}), World(), Checked(), resumes=False
-    )
-    prepared = setup.prepare(*setup.open_data())
-    with prepared.placed(World()) as world, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("halfstep.models.wav2vec2.quantizer.gumbel_noise", noise)
-        trainer, data_loader = prepared.trainer(world, Precision(precision, "")), prepared.task.train
-        assert all(weight.device.type == device for weight in trainer.weights.values())
-        trainer.loss_scale.value = min(trainer.loss_scale.value, 16)  # so that the step is made only once
-        if seen is not None:
-            seen.clear()
-        result = trainer.step([data_loader.load(draw) for draw in data_loader.plan.step(0)], 0.001)
-        gradient = torch.cat([weight.grad.flatten() for weight in trainer.weights.values()])
-        return Step(result.loss, gradient, code_logits)
+from halfstep.nn.features import MelFeatures
+from halfstep.nn.weights import initialize
+from halfstep.tasks.asr.decoding import Hypothesis
+from halfstep.tasks.asr.decoding.greedy import GreedyTransducerDecoder
+from halfstep.tasks.asr.heads.config import TransducerConfig
+from halfstep.tasks.asr.heads.transducer import TransducerHead
 
 
 @cache
@@ -80,6 +48,7 @@ def test_step(gpu, tiny, family, precision):
 RUNS = {
     "quartznet": ("fp16", ["model.encoder.blocks.1.dropout=0.1"]),
     "conformer": ("bf16", ["model.encoder.attention_dropout=0.1", "model.loss_per=utterance_token"]),
+    "transducer": ("bf16", ["model.transducer.joint_dropout=0.1"]),
     "wav2vec2": ("fp32", []),
     "pretraining": ("bf16", ["objective.channel_masks={share: 0.2, length: 2}"]),
     "punctuation": ("fp16", ["model.encoder.dropout=0.1"]),
@@ -96,7 +65,7 @@ def outputs(family, model, data):
         assert all(completion.tokens for completion in completions)
         return model.logits("abcde").float().cpu()
     assert [each.error for each in model.transcribe(data)] == [None] * 8
-    return model.log_probs(data.with_suffix(".wav"))
+    return (model.encode if family == "transducer" else model.log_probs)(data.with_suffix(".wav"))
 
 
 @pytest.mark.slow
@@ -175,3 +144,41 @@ def test_the_mock_sees_hidden_waits():
         x = torch.ones(3).to("cuda", non_blocking=True)
         assert x.sum() > 0 and x[x > 0].is_cuda and x[torch.tensor([0, 1])].is_cuda
     assert (gpus.seen["reads"], gpus.seen["waits"]) == (2, 2)
+
+
+@pytest.mark.parametrize("durations", [(), (0, 1, 2, 4)])
+@pytest.mark.parametrize("predictor", ["lstm", "stateless"])
+def test_a_transducer_decodes_alike_with_few_reads(gpu, durations, predictor):
+    config = TransducerConfig(
+        durations=durations, predictor=predictor, predictor_width=8, joint_width=8, max_symbols=3
+    )
+    initialize(head := TransducerHead(config, 8, 5).eval(), 0)
+    head.out.weight.data *= 20
+    head.out.bias.data[5] += 6
+    frames = torch.randn(2, 100, 8, generator=torch.Generator().manual_seed(0))
+
+    def decode(device):
+        hypotheses, decoder = [Hypothesis() for _ in range(3)], GreedyTransducerDecoder(head.to(device))
+        for chunk in frames:
+            decoder.extend(hypotheses, to_device(chunk, device), PackedLayout([60, 1, 39], device))
+        return hypotheses
+
+    expected = decode("cpu")
+    with gpu.installed():
+        found = decode("cuda")
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.tokens, ours.starts, ours.ends) == (theirs.tokens, theirs.starts, theirs.ends)
+        assert ours.probabilities == pytest.approx(theirs.probabilities, rel=1e-3)
+    assert len(set(expected[0].tokens)) > 1 and len(set(expected[0].starts)) < 120
+    assert not gpu.seen or gpu.seen["reads"] <= (120 + len(expected[0].tokens)) / 16 + 2
+
+
+@pytest.mark.parametrize("edges", ["reflect", "zeros"])
+def test_features_with_dither_equal_the_cpus(gpu, edges):
+    features = MelFeatures(FeatureConfig(edges=edges, dither=0.01, normalize="none"))
+    waves = [torch.randn(size, generator=torch.Generator().manual_seed(size)) for size in (1600, 3, 900, 257)]
+    torch.manual_seed(0)
+    expected = features.packed(waves)[0]
+    with gpu.installed():
+        torch.manual_seed(0)
+        assert relative_error(features.to("cuda").packed(waves)[0].cpu(), expected) < 1e-5

@@ -1,6 +1,6 @@
 """The choice of back end, and the registration of every operator."""
 
-import importlib
+import importlib.util
 import inspect
 import pkgutil
 import sys
@@ -31,13 +31,14 @@ from halfstep.kernels.transducer import TransducerOptions, transducer_losses
 from halfstep.models.conformer.subsampling import StridedConv
 from halfstep.nn.weights import initialize
 
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 # A library's own name, such as `_avx2`, is no Python module.
 MODULES = [
     importlib.import_module(each.name)
     for each in pkgutil.walk_packages(kernels.__path__, "halfstep.kernels.")
-    if "._" not in each.name
+    if "._" not in each.name and (HAS_TRITON or ".triton" not in each.name)
 ]
-OPERATORS = sorted(torch.ops.halfstep)
+OPERATORS = sorted(name for name in torch.ops.halfstep if not name.startswith("triton"))
 needs_kernels = pytest.mark.skipif(not machine.instruction_sets(), reason="needs the compiled kernels")
 
 
@@ -66,7 +67,7 @@ def test_a_new_back_end_runs_only_what_it_accepts_and_supports(monkeypatch):
     double.__module__ = "halfstep.kernels.double"
     module = SimpleNamespace(double=lambda x, exact=False: None if exact else "new")
     monkeypatch.setitem(sys.modules, "halfstep.kernels.new.double", module)
-    monkeypatch.setitem(backend.BACKENDS, "new", lambda x: x.is_meta)
+    monkeypatch.setitem(backend.BACKENDS, "new", lambda x, module: x.is_meta)
     run, meta = backend.operation("new")(double), torch.empty(1, device="meta")
     assert [run(meta), run(meta, exact=True), run(torch.empty(1))] == ["new", "reference", "reference"]
 
@@ -77,6 +78,8 @@ def test_every_implementation_has_the_parameters_of_its_reference():
     assert attention in operations
     for operation in operations:
         for name in inspect.getclosurevars(operation).nonlocals["backends"]:
+            if name == "triton" and not HAS_TRITON:
+                continue
             implementation = backend.implementation(name, operation.__wrapped__)
             assert implementation is not operation
             assert inspect.signature(implementation).parameters == inspect.signature(operation).parameters

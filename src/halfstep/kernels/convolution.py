@@ -162,6 +162,21 @@ def convolution_relu(
 
 def masked_relu_(x: Tensor, gaps: Tensor | None) -> Tensor:
     """Applies ReLU and zeroes the times in `gaps`, in place."""
-    if gaps is not None:
-        x.detach().index_fill_(0, gaps, 0)  # autograd need not know, as ReLU passes no gradient to zeros
-    return x.relu_()
+    return _MaskedRelu.apply(x, gaps) if x.requires_grad else _masked_relu_(x, gaps)
+
+
+def _masked_relu_(x: Tensor, gaps: Tensor | None) -> Tensor:
+    return (x if gaps is None else x.index_fill_(0, gaps, 0)).relu_()
+
+
+class _MaskedRelu(torch.autograd.Function):
+    """Hides that it overwrites a convolution's output. That is a view, whose gradient autograd would copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gaps: Tensor | None) -> Tensor:
+        ctx.save_for_backward(out := _masked_relu_(x.data, gaps))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.ops.aten.threshold_backward(grad, *ctx.saved_tensors, 0), None

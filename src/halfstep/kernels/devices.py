@@ -86,8 +86,9 @@ def can_compile_layers(like: torch.Tensor) -> bool:
     return backend.prepare_tracing(like, attention, depthwise_convolution, gated_depthwise_convolution)
 
 
-use_kernels = choices.chosen.update
-"""Takes the result of `choose_kernels`, which another process may have made."""
+def use_kernels(chosen: Mapping[str, bool]) -> None:
+    """Takes the result of `choose_kernels`, which another process may have made."""
+    choices.chosen.update(chosen)
 
 
 def fast_half_types(device: torch.device) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from halfstep.kernels.backend import operation
 from halfstep.kernels.layout import PackedLayout
 from halfstep.kernels.linear import linear, linear_gradients
 from halfstep.kernels.prepacked import prepack, supports_prepacking
@@ -29,6 +30,35 @@ def lstm(gates: Tensor, recurrent: Tensor, projection: Tensor | None, steps: Pac
     The recurrence runs in at least fp32. Each weight's gradient is one matmul, in the dtype of `gates`.
     """
     return _Lstm.apply(gates, recurrent, projection, steps)
+
+
+@operation("triton")
+def lstm_cell(
+    gates: Tensor, recurrent: Tensor | None, earlier: Tensor | None, cell: Tensor, out: Tensor
+) -> Tensor:
+    """Adds the `recurrent` part to the gates and activates them in place. Fills `cell`, and returns `out`."""
+    remember, forget, candidate, output = (gates if recurrent is None else gates.add_(recurrent)).chunk(4, 1)
+    torch.mul(remember.sigmoid_(), candidate.tanh_(), out=cell)
+    cell.addcmul_(forget.sigmoid_(), torch.zeros_like(cell) if earlier is None else earlier)
+    return torch.mul(output.sigmoid_(), cell.tanh(), out=out)
+
+
+@operation("triton")
+def lstm_cell_gradients(
+    slopes: Tensor,
+    out_grad: Tensor,
+    cell_grad: Tensor,
+    to_cell: Tensor,
+    gates: Tensor,
+    earlier_grad: Tensor | None,
+) -> Tensor:
+    """Turns the gates' [rows, 4, width] slopes into their gradients, and fills that of the earlier cell."""
+    cell_grad = torch.addcmul(cell_grad, out_grad, to_cell)
+    slopes[:, :3].mul_(cell_grad[:, None])
+    slopes[:, 3].mul_(out_grad)
+    if earlier_grad is not None:
+        torch.mul(cell_grad, gates.chunk(4, 1)[1], out=earlier_grad)
+    return slopes
 
 
 def _multiplier(weight: Tensor) -> Callable[[Tensor], Tensor]:
@@ -59,13 +89,12 @@ class _Lstm(torch.autograd.Function):
         cells = gates.new_empty(len(gates), gates.shape[1] // 4)
         hidden = gates.new_empty(len(gates), recurrent.shape[1])
         for now, before in _rows(steps):
-            if before:
-                gates[now].add_(recur(hidden[before]))
-            remember, forget, candidate, output = gates[now].chunk(4, 1)
-            cell = torch.mul(remember.sigmoid_(), candidate.tanh_(), out=cells[now])
-            cell.addcmul_(forget.sigmoid_(), cells[before] if before else torch.zeros_like(cell))
-            out = output.sigmoid_() * cell.tanh()
-            hidden[now] = project(out) if project else out
+            earlier = (recur(hidden[before]), cells[before]) if before else (None, None)
+            out = lstm_cell(
+                gates[now], *earlier, cells[now], torch.empty_like(cells[now]) if project else hidden[now]
+            )
+            if project:
+                hidden[now] = project(out)
         ctx.save_for_backward(gates, cells, hidden, recurrent, projection)
         return hidden.to(ctx.dtype)
 
@@ -88,12 +117,12 @@ class _Lstm(torch.autograd.Function):
         project = None if projection is None else _multiplier(projection.T.to(gates.dtype))
         for now, before in reversed(_rows(steps)):
             out_grad = project(hidden_grads[now]) if project else hidden_grads[now]
-            cell_grad = cell_grads[now].addcmul_(out_grad, to_cell[now])
-            gate_grads[now, :3].mul_(cell_grad[:, None])
-            gate_grads[now, 3].mul_(out_grad)
+            earlier_grad = cell_grads[before] if before else None
+            lstm_cell_gradients(
+                gate_grads[now], out_grad, cell_grads[now], to_cell[now], gates[now], earlier_grad
+            )
             if before:
                 hidden_grads[before].add_(recur(gate_grads[now].flatten(1)))
-                torch.mul(cell_grad, forget[now], out=cell_grads[before])
 
         def weight_grad(number: int, weight: Tensor, out_grads: Tensor, x: Tensor) -> Tensor | None:
             if not ctx.needs_input_grad[number]:

@@ -81,7 +81,7 @@ def has_own_bf16() -> bool:
 
 def supports_prepacking(x: Tensor) -> bool:
     """Returns whether prepacked weights can multiply tensors with this device and dtype."""
-    return not x.is_meta and backend.BACKENDS["cpu"](x)
+    return not x.is_meta and not torch.compiler.is_compiling() and backend.BACKENDS["cpu"](x, "prepacked")
 
 
 class PrepackedWeights(ABC):

@@ -16,4 +16,5 @@ def filtered_spectrum(
     # cuFFT makes a plan for each number of frames.
     frames = signal.unfold(0, len(window), 1)[F.pad(starts, (0, round_size(len(starts)) - len(starts)))]
     spectrum = torch.fft.rfft(frames * window, fft_size)[: len(starts)]
-    return (spectrum.real.square() + spectrum.imag.square()).pow(power / 2) @ filters.T
+    squares = torch.addcmul(spectrum.real.square(), spectrum.imag, spectrum.imag)
+    return (squares if power == 2 else squares.pow(power / 2)) @ filters.T

@@ -12,6 +12,7 @@ from torch import Tensor
 from halfstep.kernels.backend import operation
 from halfstep.kernels.convolution import ConvAxis, convolution_relu, reference_convolution
 from halfstep.kernels.layout import Layout, PackedLayout, round_size
+from halfstep.kernels.padding import RowPadding
 
 Size = TypeVar("Size", int, NDArray[np.int64])
 _MOST_VALUES = 2**30
@@ -50,7 +51,7 @@ def subsample(
     x = x[:, :, None]
     for number, stage in enumerate(stages):
         x = stage(x, gaps[number] if gaps else None, dtype)
-    return x if kept is None else x.index_select(0, kept), layout
+    return x if kept is None else kept.unpad(x), layout
 
 
 def _in_halves(
@@ -64,7 +65,7 @@ def _in_halves(
 
 def _with_gaps(
     x: Tensor, layout: PackedLayout, stages: Sequence[SubsamplingStage]
-) -> tuple[Tensor, list[Tensor], Tensor, PackedLayout]:
+) -> tuple[Tensor, list[Tensor], RowPadding, PackedLayout]:
     """Returns one sequence with gaps, the gaps' rows after each stage, and the output's rows and layout."""
     levels = [PackedLayout(lengths, layout.device) for lengths in subsampled_sizes(layout.lengths, stages)]
     spans, factor = levels[-1].lengths + 1, 2 ** len(stages)
@@ -74,7 +75,8 @@ def _with_gaps(
         real = levels[number].host_rows(starts * (factor >> number))
         gaps.append(layout.on_device(np.setdiff1d(np.arange(size), real, assume_unique=True)))
     spaced = x.new_zeros(total, x.shape[1]).index_copy_(0, layout.rows(starts * factor), x)
-    return spaced, gaps, levels[-1].rows(starts), levels[-1]
+    kept = RowPadding(levels[-1].host_rows(starts), subsampled_sizes(total, stages)[-1], layout.device)
+    return spaced, gaps, kept, levels[-1]
 
 
 @operation("triton")

@@ -22,6 +22,7 @@ from halfstep.kernels.dropout import dropout
 from halfstep.kernels.gating import gated
 from halfstep.kernels.layer_norm import Branch, add_and_norm
 from halfstep.kernels.layout import PackedLayout
+from halfstep.kernels.lstm import lstm
 from halfstep.kernels.momentum import scaled_momentum_step
 from halfstep.kernels.rope import grouped_to_qkv, split_heads
 from halfstep.kernels.subsampling import first_convolution, strided_depthwise_convolution
@@ -29,7 +30,7 @@ from halfstep.kernels.transducer import TransducerOptions, transducer_losses
 
 LENGTHS, WIDTH = (411, 397, 380, 377, 352, 349, 331, 320, 305, 129, 64, 1), 512
 """The batch has the size of a Conformer Large's."""
-_TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.05}
+TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.05}
 """These bound each result's relative error. In fp32, matmuls have TF32's precision."""
 _ROUNDS, _CALLS = 3, 5
 
@@ -146,6 +147,14 @@ def _transducer(of: Inputs, rate: float) -> list[Tensor]:
     return [transducer_losses(frames, predictions, *layer, of.layout, transcripts, options)]
 
 
+def _lstm(of: Inputs, rate: float) -> list[Tensor]:
+    steps, recurrent = (
+        PackedLayout([16] * 20 + [3] * 5, of.layout.device),
+        of.weight("weight", 4 * of.width, of.width, gain=0.03),
+    )
+    return [lstm(of.weight("gates", steps.frames, 4 * of.width), recurrent, None, steps)]
+
+
 def _momentum(of: Inputs, rate: float) -> list[Tensor]:
     def made() -> list[list[Tensor]]:
         return [[of.random(size) for size in [of.width**2, of.width + 1, 3] * 50] for _ in range(3)]
@@ -178,6 +187,7 @@ TRIALS = {
     "triton/cross_entropy": Trial(_cross_entropy),
     "triton/ctc": Trial(_ctc, [torch.float32]),
     "triton/transducer": Trial(_transducer),
+    "triton/lstm": Trial(_lstm, [torch.float32]),
     "triton/momentum": Trial(_momentum, [torch.float32]),
 }
 
@@ -227,7 +237,7 @@ def fault_of(kernel: str, device: torch.device, dtype: torch.dtype) -> str:
         fast_fp32(device),
     ):
         try:
-            if not (error := largest_error(kernel, device, dtype)) <= _TOLERANCES[dtype]:
+            if not (error := largest_error(kernel, device, dtype)) <= TOLERANCES[dtype]:
                 return f"its results differ by {error:.1%}"
             is_slower = seconds(kernel, kernel, device, dtype) > seconds(kernel, "", device, dtype)
         except torch.OutOfMemoryError:

@@ -20,7 +20,11 @@ class CastWeights:
                 parts = vars(layer)["_weighted"] = [
                     each for each in layer.modules() if isinstance(each, Weighted)
                 ]
-            self._parts = [part for part in parts if part.weight.requires_grad and part.weight.dtype != dtype]
+            self._parts = [
+                part
+                for part in parts
+                if part.weight.requires_grad and part.weight.dtype != dtype and part.cast is None
+            ]
 
     def __enter__(self) -> None:
         if self._parts:

@@ -1,10 +1,12 @@
 """The inputs of speech encoders: log-mel features, or the waveform itself."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from halfstep.config.features import FeatureConfig, WaveformConfig
@@ -73,15 +75,16 @@ class MelFeatures(nn.Module):
     def packed(self, waves: Sequence[Tensor]) -> tuple[Tensor, PackedLayout]:
         """Maps clips of any length on the host to [frames, mels] on the model's device."""
         layout = PackedLayout([self.frames_for(len(wave)) for wave in waves], self.window.device)
-        waves = [
-            to_device(wave, layout.device) for wave in waves
-        ]  # or a GPU would wait for the host's passes
+        waves = [to_device(wave, layout.device) for wave in waves]  # or a GPU would wait for the host
         long_enough = (
             F.pad(w, (0, short)) if (short := self.fewest_samples - len(w)) > 0 else w for w in waves
         )
-        padded = [self._padded(wave) for wave in long_enough]
-        starts = PackedLayout([len(wave) for wave in padded]).starts
-        signal = torch.cat(padded).to(self.window.dtype)
+        if self.config.centered and not self.window.is_cpu:
+            signal, starts = self._padded_together([*long_enough])
+        else:
+            padded = [self._padded(wave) for wave in long_enough]
+            signal, starts = torch.cat(padded), PackedLayout([len(wave) for wave in padded]).starts
+        signal = signal.to(self.window.dtype)
         frame_starts = layout.rows(starts, step=self.config.hop_samples)
         mels = filtered_spectrum(
             signal, frame_starts, self.window, self.config.fft_size, self.config.power, self.filters
@@ -103,6 +106,28 @@ class MelFeatures(nn.Module):
             # As in these models' training, samples past the clip's length are zeroed, counting the padding.
             padded = F.pad(padded[: wave.shape[0]], (0, 2 * self.margin))
         return padded[inset:]
+
+    def _padded_together(self, waves: list[Tensor]) -> tuple[Tensor, NDArray[np.int64]]:
+        """Concatenates what `_padded` gives with centered windows, in launches that all clips share."""
+        config, window, device = self.config, self.config.window_samples, waves[0].device
+        before, gap = self.margin - (config.fft_size - window) // 2, waves[0].new_zeros(window)
+
+        def joined(clips: Iterable[Tensor]) -> Tensor:
+            return torch.cat([part for clip in clips for part in (gap[:before], clip, gap[before:])])
+
+        signal = joined(waves)
+        if self.training and config.dither:
+            signal += joined(map(self._dither, waves))
+        signal, lengths = self._emphasized(signal), np.array([len(wave) for wave in waves])[:, None]
+        starts, outside = np.cumsum(lengths + window)[:, None] - lengths - window, np.arange(window) - before
+        ends = starts + before + np.where(outside < 0, 0, lengths - 1)
+        beyond = outside + (outside >= 0)
+        edges, mirrored = to_device(
+            torch.from_numpy(np.stack([ends + beyond, ends - beyond])), device
+        ).flatten(1)
+        if config.edges == "reflect":
+            return signal.index_copy_(0, edges, signal.index_select(0, mirrored)), starts[:, 0]
+        return signal.index_fill_(0, edges, 0), starts[:, 0]
 
     def _dither(self, wave: Tensor) -> Tensor:
         if len(self._noise) < _NOISE_SAMPLES + len(wave) or self._noise.device != wave.device:

@@ -92,7 +92,6 @@ def test_the_recipe_keeps_to_nanogpts_budget(texts):
 def test_flags_of_the_other_kind_of_model_are_refused(train_gpt):
     with pytest.raises(UserError, match="--new-vocabulary does not apply"):
         train_gpt(new_vocabulary=True)
-    assert "--compile does not apply" in halfstep.check("an4", compile=True).problems[0]
 
 
 def test_the_first_formats_of_a_store_and_a_run_still_open(tmp_path, monkeypatch, said):

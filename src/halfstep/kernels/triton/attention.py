@@ -75,7 +75,7 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         qkv = qkv.contiguous()
         if positions is not None and biases is not None:
-            positions, biases = positions.contiguous(), biases.contiguous()
+            positions, biases = positions.to(qkv.dtype).contiguous(), biases.contiguous()
         out, totals = _triton_attention(qkv, positions, biases, bounds, seeds, sizes, rate, seed)
         ctx.save_for_backward(out, totals, qkv, positions, biases, bounds, seeds)
         ctx.settings = sizes, rate, seed
@@ -215,10 +215,17 @@ def _seen_by(
 
 
 @triton.jit
-def _rotated(lower: tl.tensor, upper: tl.tensor, B: tl.constexpr) -> tl.tensor:
+def _indices(start: tl.tensor, B: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a tile's rows and columns. They seem to depend on the loop, or the compiler would keep all
+    that is derived from them in registers."""
+    return (tl.arange(0, B) + (start >> 31))[:, None], tl.arange(0, B)[None, :]
+
+
+@triton.jit
+def _rotated(lower: tl.tensor, upper: tl.tensor, start: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """Returns [i, j] = the two tiles side by side at [i, j - i + B - 1]."""
-    i, j = tl.arange(0, B)[:, None], tl.arange(0, B)[None, :]
-    return tl.gather(tl.where(i + j >= B - 1, lower, upper), (j - i + B - 1) % B, 1)
+    i, j = _indices(start, B)
+    return tl.gather(tl.where(j >= B - 1 - i, lower, upper), (j - i - 1) & (B - 1), 1)
 
 
 @Kernel
@@ -251,7 +258,7 @@ def _forward(
     if positions is not None:
         q, position_q = _biased(q, biases, SIZE, LANES), _biased(q, biases + WIDTH, SIZE, LANES)
         corner = distances // 2 - top - (B - 1) + steps
-        table = _load(positions, corner + first, distances, WIDTH, SIZE, LANES).to(q.dtype)
+        table = _load(positions, corner + first, distances, WIDTH, SIZE, LANES)
         lower = matmul(position_q, table.T)
     if RATE > 0:
         row_key = row_keys(seed, rows * HEADS + tl.program_id(1))[:, None]
@@ -261,9 +268,9 @@ def _forward(
         keys = start + steps
         scores = matmul(q, _load(qkv + WIDTH, keys, last, 3 * WIDTH, SIZE, LANES).T)
         if positions is not None:
-            table = _load(positions, corner + start + B, distances, WIDTH, SIZE, LANES).to(q.dtype)
+            table = _load(positions, corner + start + B, distances, WIDTH, SIZE, LANES)
             upper = matmul(position_q, table.T)
-            scores += _rotated(lower, upper, B)
+            scores += _rotated(lower, upper, start, B)
             lower = upper
         is_seen = (keys[None, :] >= low[:, None]) & (keys[None, :] < high[:, None])
         scores = tl.where(is_seen, scores * SCALE, -float("inf"))
@@ -320,7 +327,7 @@ def _query_gradients(
     if positions is not None:
         q, position_q = _biased(q, biases, SIZE, LANES), _biased(q, biases + WIDTH, SIZE, LANES)
         corner = distances // 2 - top - (B - 1) + steps
-        table = _load(positions, corner + first, distances, WIDTH, SIZE, LANES).to(q.dtype)
+        table = _load(positions, corner + first, distances, WIDTH, SIZE, LANES)
         lower, carried = matmul(position_q, table.T), tl.zeros([B, B], q.dtype)
         position_q_grad = tl.zeros([B, LANES], tl.float32)
         beyond = last + B  # one more step, without keys, for the last tile of positions
@@ -331,9 +338,9 @@ def _query_gradients(
         k = _load(qkv + WIDTH, keys, last, 3 * WIDTH, SIZE, LANES)
         scores = matmul(q, k.T)
         if positions is not None:
-            next_table = _load(positions, corner + start + B, distances, WIDTH, SIZE, LANES).to(q.dtype)
+            next_table = _load(positions, corner + start + B, distances, WIDTH, SIZE, LANES)
             upper = matmul(position_q, next_table.T)
-            scores += _rotated(lower, upper, B)
+            scores += _rotated(lower, upper, start, B)
         is_seen = (keys[None, :] >= low[:, None]) & (keys[None, :] < high[:, None])
         weights = tl.exp2(
             tl.where(is_seen, scores * (SCALE * 1.4426950408889634), -float("inf")) - total[:, None]
@@ -344,9 +351,9 @@ def _query_gradients(
         score_grad = (weights * (weight_grad - mean[:, None]) * SCALE).to(q.dtype)
         q_grad = matmul(score_grad, k, q_grad)
         if positions is not None:
-            diagonal = steps[:, None] + steps[None, :]
-            turned = tl.gather(score_grad, (diagonal + 1) % B, 1)
-            by_distance = tl.where(diagonal >= B - 1, turned, carried)
+            i, j = _indices(start, B)
+            turned = tl.gather(score_grad, (i + j + 1) & (B - 1), 1)
+            by_distance = tl.where(j >= B - 1 - i, turned, carried)
             position_q_grad = matmul(by_distance, table, position_q_grad)
             addresses, exists = _tile(position_grad, corner + start, distances, WIDTH, SIZE, LANES)
             tl.atomic_add(addresses, matmul(by_distance.T, position_q), exists, sem="relaxed")
@@ -401,11 +408,9 @@ def _key_gradients(
         if positions is not None:
             q, position_q = _biased(q, biases, SIZE, LANES), _biased(q, biases + WIDTH, SIZE, LANES)
             corner = distances // 2 + top - start - (B - 1) + steps
-            lower = matmul(position_q, _load(positions, corner, distances, WIDTH, SIZE, LANES).to(q.dtype).T)
-            upper = matmul(
-                position_q, _load(positions, corner + B, distances, WIDTH, SIZE, LANES).to(q.dtype).T
-            )
-            scores = matmul(k, q.T, _rotated(lower, upper, B).T)
+            lower = matmul(position_q, _load(positions, corner, distances, WIDTH, SIZE, LANES).T)
+            upper = matmul(position_q, _load(positions, corner + B, distances, WIDTH, SIZE, LANES).T)
+            scores = matmul(k, q.T, _rotated(lower, upper, start, B).T)
         else:
             scores = matmul(k, q.T)
         total = tl.load(totals + head * frames + rows, rows < last, float("inf"))

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property, reduce
 from typing import NamedTuple
 
@@ -149,10 +150,18 @@ class JasperEncoder(Encoder):
             sources = [*sources, block.channels] if block.residual == "dense" else [block.channels]
         self.blocks = layer_stack(blocks)
         self.config, self.width = config, sources[-1]
+        # A large model casts block by block, so that the all-reduce need not wait for all gradients.
+        self._is_small = sum(weight.numel() for weight in self.parameters()) < 2**25
         self.stride = math.prod(block.total_stride for block in config.blocks)
 
     def forward(self, x: Tensor, layout: Layout, dtype: torch.dtype) -> tuple[Tensor, Layout]:
-        x = x.to(dtype)
+        is_together = self._is_small and not any(
+            getattr(block, "is_compiled", False) for block in self.blocks
+        )
+        with CastWeights(self, x, dtype) if is_together else nullcontext():
+            return self._compute(x.to(dtype), layout)
+
+    def _compute(self, x: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
         dense_inputs: list[Tensor] = []
         for block, config in zip(self.blocks, self.config.blocks, strict=True):
             is_dense = config.residual == "dense"

@@ -34,8 +34,9 @@ def replicas_of(network: AsrNetwork, device: torch.device, wanted: int) -> list[
 
 class Replicas:
     def __init__(self, networks: Sequence[AsrNetwork], dtype: torch.dtype) -> None:
-        self._count, self._dtype = len(networks), dtype
-        self.device = next(networks[0].parameters()).device
+        self.device, self._dtype = next(networks[0].parameters()).device, dtype
+        self.threads = len(networks) if self.device.type == "cuda" else 0
+        """Each GPU has its own, so that it encodes the next batch while the caller decodes this one."""
         self._idle: SimpleQueue[AsrNetwork] = SimpleQueue()
         for network in networks:
             self._idle.put(network.eval())
@@ -57,8 +58,7 @@ class Replicas:
             finally:
                 self._idle.put(network)
 
-        threads = self._count if self._count > 1 else 0
-        return prefetched(run_one, batches, threads, ahead=2 * threads)
+        return prefetched(run_one, batches, self.threads, ahead=2 * self.threads)
 
     def _outputs(self, network: AsrNetwork, waves: list[Samples], head: HeadName | None) -> list[Tensor]:
         # A CPU library's rounding depends on the batch, and in 16 bits that changes words.

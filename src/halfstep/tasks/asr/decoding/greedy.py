@@ -15,6 +15,7 @@ from halfstep.tasks.asr.heads.ctc import CtcHead
 from halfstep.tasks.asr.heads.transducer import TransducerHead
 
 _RESET_EVIDENCE = 0.5
+_STEPS_FOR_A_READ = 16
 
 
 class GreedyCtcDecoder(Decoder):
@@ -76,15 +77,69 @@ class GreedyTransducerDecoder(Decoder):
 
     @torch.no_grad()
     def extend(self, hypotheses: Sequence[Hypothesis], frames: Tensor, layout: PackedLayout) -> None:
-        head, on_device = self._head, layout.on_device
         if any(each.state is None for each in hypotheses):
             initial = self._initial_state()
         carried = [each.state or initial for each in hypotheses]
         predictions = torch.stack([each.prediction for each in carried])
         states = torch.stack([each.predictor_state for each in carried])
         times = np.array([each.skip for each in carried])
-        on_this_frame = np.zeros_like(times)
+        search = self._search if frames.is_cpu else self._search_on_device
+        predictions, states, times = search(hypotheses, frames, layout, predictions, states, times)
+        for row, (hypothesis, length) in enumerate(zip(hypotheses, layout.lengths.tolist(), strict=True)):
+            hypothesis.state = TransducerState(predictions[row], states[row], int(times[row]) - length)
+            hypothesis.frames += length
 
+    def _emit(self, hypothesis: Hypothesis, token: int, time: int, duration: int, probability: float) -> None:
+        start = hypothesis.frames + time
+        end = start + (duration if self._head.config.durations else 1)
+        hypothesis.insert(len(hypothesis.tokens), token, start, end, probability)
+
+    def _search_on_device(
+        self,
+        hypotheses: Sequence[Hypothesis],
+        frames: Tensor,
+        layout: PackedLayout,
+        predictions: Tensor,
+        states: Tensor,
+        times: Integers,
+    ) -> tuple[Tensor, Tensor, Integers]:
+        """Works like `_search`. All utterances take every step, so the host need not see each result."""
+        head, durations = self._head, layout.on_device(self._durations)
+        at, ends = layout.on_device(np.stack([layout.starts + times, layout.starts + layout.lengths]))
+        on_this_frame, last = torch.zeros_like(at), len(frames) - 1
+        while (times < layout.lengths).any():
+            found = []
+            for _ in range(_STEPS_FOR_A_READ):
+                logits = head.joint(frames[at.clamp_max(last)], predictions)
+                probabilities, tokens = logits[:, : head.blank + 1].softmax(1, dtype=torch.float32).max(1)
+                jumps = durations[logits[:, head.blank + 1 :].argmax(1)] if head.config.durations else 0 * at
+                is_active = at < ends
+                emits = (tokens != head.blank) & is_active
+                found.append((tokens.where(emits, -1), at, jumps, probabilities.view(torch.int32).long()))
+                advanced = zip(head.predict(tokens, states), (predictions, states), strict=True)
+                predictions, states = (new.where(emits[:, None], old) for new, old in advanced)
+                on_this_frame = on_this_frame + 1
+                steps = jumps.maximum(~emits | (on_this_frame >= head.config.max_symbols)) * is_active
+                at, on_this_frame = at + steps, on_this_frame * (steps == 0)
+            read = torch.stack([*(column for step in found for column in step), at]).cpu().numpy()
+            times, by_step = read[-1] - layout.starts, read[:-1].reshape(len(found), 4, -1)
+            for step, row in zip(*np.nonzero(by_step[:, 0] >= 0), strict=True):
+                token, place, duration, bits = by_step[step, :, row].tolist()
+                time, probability = place - int(layout.starts[row]), float(np.int32(bits).view(np.float32))
+                self._emit(hypotheses[row], token, time, duration, probability)
+        return predictions, states, times
+
+    def _search(
+        self,
+        hypotheses: Sequence[Hypothesis],
+        frames: Tensor,
+        layout: PackedLayout,
+        predictions: Tensor,
+        states: Tensor,
+        times: Integers,
+    ) -> tuple[Tensor, Tensor, Integers]:
+        """Adds the tokens to the hypotheses, and returns the last three arguments as they are at the end."""
+        head, on_device, on_this_frame = self._head, layout.on_device, np.zeros_like(times)
         while len(searching := np.flatnonzero(times < layout.lengths)):
             emitted = np.full_like(times, head.blank)
             while len(searching):
@@ -95,10 +150,9 @@ class GreedyTransducerDecoder(Decoder):
                     searching.tolist(), tokens, probabilities, durations, strict=True
                 ):
                     if token != head.blank:
-                        hypothesis = hypotheses[row]
-                        start = hypothesis.frames + int(times[row])
-                        end = start + (int(duration) if head.config.durations else 1)
-                        hypothesis.insert(len(hypothesis.tokens), int(token), start, end, float(probability))
+                        self._emit(
+                            hypotheses[row], int(token), int(times[row]), int(duration), float(probability)
+                        )
                 on_this_frame[searching] += 1
                 must_advance = is_blank | (on_this_frame[searching] >= head.config.max_symbols)
                 steps = np.maximum(durations, must_advance)
@@ -108,10 +162,7 @@ class GreedyTransducerDecoder(Decoder):
             if len(found := np.flatnonzero(emitted != head.blank)):
                 rows = on_device(found)
                 predictions[rows], states[rows] = head.predict(on_device(emitted[found]), states[rows])
-
-        for row, (hypothesis, length) in enumerate(zip(hypotheses, layout.lengths.tolist(), strict=True)):
-            hypothesis.state = TransducerState(predictions[row], states[row], int(times[row]) - length)
-            hypothesis.frames += length
+        return predictions, states, times
 
     def next_window(self, hypothesis: Hypothesis, frames: Tensor, before: Tensor | None = None) -> None:
         if isinstance(state := hypothesis.state, TransducerState):
@@ -136,7 +187,7 @@ class GreedyTransducerDecoder(Decoder):
     @torch.no_grad()
     def _initial_state(self) -> TransducerState:
         state = self._head.predictor.initial_state(1)
-        prediction, state = self._head.predict(torch.tensor([self._head.blank], device=state.device), state)
+        prediction, state = self._head.predict(torch.full([1], self._head.blank, device=state.device), state)
         return TransducerState(prediction[0], state[0], 0)
 
     def _choose(self, frames: Tensor, predictions: Tensor) -> tuple[Integers, NDArray[np.float32], Integers]:

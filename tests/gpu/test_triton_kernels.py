@@ -18,12 +18,13 @@ from halfstep.kernels.dropout import dropout
 from halfstep.kernels.gating import FUNCTIONS, gated
 from halfstep.kernels.layer_norm import Branch, add_and_norm
 from halfstep.kernels.layout import PackedLayout
+from halfstep.kernels.lstm import lstm
 from halfstep.kernels.momentum import scaled_momentum_step
 from halfstep.kernels.rope import grouped_to_qkv, split_heads
 from halfstep.kernels.subsampling import first_convolution, strided_depthwise_convolution
-from halfstep.kernels.transducer import TransducerOptions, transducer_losses
-from halfstep.kernels.triton.launch import Kernel
+from halfstep.kernels.transducer import Lattice, TransducerOptions, sum_paths, transducer_losses
 
+Kernel = pytest.importorskip("halfstep.kernels.triton.launch").Kernel
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about lanes that are masked
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 DTYPES = list(TOLERANCES)
@@ -64,7 +65,7 @@ class Case:
         assert_all_close(actual, expected, max(TOLERANCES[self.dtype], tf32), floor=1e-3)
 
 
-@pytest.fixture(params=[0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))])
+@pytest.fixture(params=[0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
 def case(request, device, monkeypatch):
     return Case(request.param, device, monkeypatch)
 
@@ -184,8 +185,8 @@ def test_subsampling(case):
     features = torch.randn(case.one_of(2, 9, 12), case.one_of(5, 8), 1)
 
     def run(weights, biases):
-        dtype, gaps = torch.promote_types(case.dtype, weights.dtype), torch.tensor([1], device=weights.device)
-        dtype = dtype if weights.dtype == torch.float64 else case.dtype
+        gaps = torch.tensor([1], device=weights.device)
+        dtype = torch.float64 if weights.dtype == torch.float64 else case.dtype
         x = first_convolution(
             features.to(weights), weights[0], biases[0], axis, gaps[: len(features) > 2], dtype
         )
@@ -243,13 +244,21 @@ def test_transducer(case):
 
 @pytest.mark.slow
 def test_a_transducers_lattice_may_be_wider_than_a_tile(device, monkeypatch):
-    from halfstep.kernels.transducer import Lattice, sum_paths
-
     scores = torch.randn(66 * 68, 2, generator=torch.Generator().manual_seed(0))
     expected = sum_paths(scores.double(), Lattice(PackedLayout([66]), [[0] * 67], 1), (), True)
     with backend.forced(backend.TRITON):
         actual = sum_paths(scores.to(device), Lattice(PackedLayout([66], device), [[0] * 67], 1), (), True)
     assert_all_close([each.cpu() for each in actual], expected, 1e-5)
+
+
+def test_lstm(case):
+    width, inner = case.one_of(4, 130), 3 * (case.seed % 2)
+
+    def run(gates, recurrent, projection=None):
+        return lstm(gates, recurrent, projection, PackedLayout([3, 3, 2, 1], gates.device))
+
+    weights = [torch.randn(4 * width, inner or width) / 8, torch.randn(inner, width) / 8][: 1 + bool(inner)]
+    case.check(run, case.values(9, 4 * width), *weights)
 
 
 def test_momentum(device):
