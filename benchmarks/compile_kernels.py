@@ -26,6 +26,7 @@ from halfstep import messages
 from halfstep.config.layers import AttentionContext
 from halfstep.kernels import trials
 from halfstep.kernels.attention import RelativePositions, attention
+from halfstep.kernels.convolution import convolve
 from halfstep.kernels.layer_norm import Branch, add_and_norm
 from halfstep.kernels.layout import PackedLayout
 
@@ -35,7 +36,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def _largest(dtype: torch.dtype) -> None:
-    """Runs the largest heads, which are Parakeet's, and the widest norm."""
+    """Runs the largest heads, which are Parakeet's, QuartzNet's longest filters and the widest norm."""
 
     def weight(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
@@ -43,6 +44,10 @@ def _largest(dtype: torch.dtype) -> None:
     layout, relative = PackedLayout([200], "meta"), RelativePositions(weight(399, 1024), weight(2, 8, 128))
     for own in (relative, None):
         attention(weight(200, 3072, dtype=dtype), layout, 8, AttentionContext(), own, 0.1).sum().backward()
+    for kernel, dilation in [(75, 1), (87, 2)]:
+        convolve(
+            weight(200, 512, dtype=dtype), weight(512, 1, kernel), layout, dilation=dilation
+        ).sum().backward()
     branch = Branch(weight(200, 4096, dtype=dtype), weight(4096), 1.0, 0.1)
     sum(add_and_norm(weight(200, 4096), branch, weight(4096), weight(4096), 1e-5, dtype)).sum().backward()
 
@@ -55,8 +60,9 @@ def launches(source: str, precision: str, folder: Path) -> list[Any]:
         if source == "largest":
             _largest(dtype)
         for name, trial in trials.TRIALS.items() if source == "trials" else ():
-            if name.startswith("triton") and dtype in trial.dtypes:
-                trials.results(trial, trials.Inputs(torch.device("meta"), dtype, dtype), 0.1)
+            if name.startswith("triton"):
+                own = dtype if dtype in trial.dtypes else torch.float32
+                trials.results(trial, trials.Inputs(torch.device("meta"), own, own), 0.1)
     return costs.launches
 
 
@@ -105,7 +111,7 @@ def main() -> None:
     sources = [*FAMILIES, "largest", "trials"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", nargs="*", default=sources, help=", ".join(sources))
-    parser.add_argument("--precisions", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.add_argument("--precisions", nargs="+", choices=DTYPES, default=["bf16", "fp16"])
     parser.add_argument("--architectures", nargs="+", type=int, default=[80, 90, 100])
     parser.add_argument("--only", default="", help="part of a kernel's module")
     arguments, seen, has_failed = parser.parse_args(), set[str](), False

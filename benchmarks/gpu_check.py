@@ -1,7 +1,7 @@
-"""Runs the device tests and times each model family on this machine's GPUs, and prints a report in Markdown.
+"""Checks the kernels, times each model family and runs the device tests on this machine's GPUs.
 
-It needs no data and no network. The work is done by other processes, which are replaced if they crash, hang
-or corrupt their CUDA context, so that one failure hides no other.
+It prints a report in Markdown, and needs no data and no network. The work is done by other processes, which
+are replaced if they crash, hang or corrupt their CUDA context, so that one failure hides no other.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ import torch
 from synthetic_runs import FAMILIES
 
 ROOT = Path(__file__).resolve().parents[1]
-_DEADLINES = {"speed": 210, "tests": 460}
+_DEADLINES = {"kernels": 110, "speed": 390, "tests": 530}
 """Times are in seconds from the start."""
 _SHARE_FOR_ONE = 0.4
 
@@ -140,25 +140,60 @@ def run_tests(log: Log, on_cpu: bool) -> None:
     pytest.main([*files, *chosen, *options], [_Recorder(log)])
 
 
-def run_speed(log: Log, on_cpu: bool) -> None:
+def run_kernels(log: Log, on_cpu: bool) -> None:
+    from halfstep.kernels import backend, choices, trials
+    from halfstep.kernels.devices import fast_fp32
+
+    device = torch.device("cpu" if on_cpu else "cuda")
+    if on_cpu:
+        trials.LENGTHS, trials.WIDTH = (9, 1), 16
+    for name in log.plan([*trials.TRIALS]):
+        if not (name.startswith("triton") if on_cpu else choices.has_triton(device)):
+            log.write(name, "skipped", "it needs Triton, and an Ampere GPU or a later one")
+            continue
+        log.write(name, "running")
+        dtype = min(trials.TRIALS[name].dtypes, key=lambda each: each != torch.bfloat16)
+        forced = backend.forced(backend.TRITON) if on_cpu else nullcontext()
+        with forced, fast_fp32(device), torch.autograd.set_multithreading_enabled(False):
+            figures = {"error": trials.largest_error(name, device, dtype)}
+            for key, used in {} if on_cpu else {"seconds": name, "reference_seconds": ""}.items():
+                figures[key] = trials.seconds(name, used, device, dtype)
+        log.write(name, "pass" if figures["error"] <= trials.TOLERANCES[dtype] else "FAIL", **figures)
+
+
+def _measured(name: str, folder: Path, on_cpu: bool) -> dict[str, float]:
+    from peer_speed import peer_speed
     from step_speed import step_speed
+
+    from halfstep.kernels import backend
+
+    family, precision, devices, how = name.split()
+    if how in ("NeMo", "transformers"):
+        return peer_speed(family, precision, folder, on_cpu=on_cpu)
+    with backend.forced(backend.REFERENCE) if how == "references" else nullcontext():
+        return step_speed(family, precision, int(devices), folder, on_cpu=on_cpu, compiles=how == "compile")
+
+
+def run_speed(log: Log, on_cpu: bool) -> None:
+    from peer_speed import PEERS, python_of
 
     from halfstep import messages
 
     messages.logger.setLevel(logging.ERROR)
-    lacks_bf16 = not on_cpu and torch.cuda.get_device_capability()[0] < 8
-    best, *others = ["fp16", "fp32"] if lacks_bf16 else ["bf16", "fp32", "fp16"]
-    rows = [(family, best, 1) for family in FAMILIES]  # what matters most comes first
+    best = "fp32" if on_cpu else "fp16" if torch.cuda.get_device_capability()[0] < 8 else "bf16"
+    rows = [(family, best, 1, how) for how in ("kernels", "references") for family in FAMILIES]
+    rows += [
+        (family, best, 1, peer)
+        for family, peer in PEERS.items()
+        if python_of(peer) and not (on_cpu and family == "transducer")
+    ]  # NeMo trains a TDT only on a GPU
     doubled = ["gpt"] if on_cpu else ["gpt", "quartznet"] * (torch.cuda.device_count() > 1)
-    rows += [(family, best, 2) for family in doubled]
-    rows += [(family, precision, 1) for precision in others for family in FAMILIES]
+    rows += [(family, best, 2, "kernels") for family in doubled]
+    rows += [("conformer", best, 1, "compile")] * (not on_cpu)  # what takes longest comes last
     for name in log.plan([" ".join(map(str, row)) for row in rows]):
         log.write(name, "running")
-        family, precision, devices = name.split()
         try:
-            log.write(
-                name, "pass", **step_speed(family, precision, int(devices), log.path.parent, on_cpu=on_cpu)
-            )
+            log.write(name, "pass", **_measured(name, log.path.parent, on_cpu))
         except Exception as error:
             is_too_large = isinstance(error, torch.OutOfMemoryError) or "does not fit in memory" in str(error)
             log.write(name, *(("skipped", "out of memory") if is_too_large else ("FAIL", f"{error!r}")))
@@ -191,7 +226,10 @@ def _machine(on_cpu: bool) -> list[list[str]]:
     if on_cpu:
         return [
             *rows,
-            ["GPU", "none used: the tests ran on mock GPUs, and tiny models were timed on the CPU"],
+            [
+                "GPU",
+                "none used: interpreted kernels, mock GPUs, and tiny models timed on the CPU",
+            ],
         ]
     for number in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(number)
@@ -205,9 +243,17 @@ def _result(entry: Entry) -> str:
     return ": ".join(filter(None, [entry["state"], entry["detail"]]))
 
 
+def _kernel_row(item: tuple[str, Entry]) -> list[str]:
+    name, entry = item
+    times = (
+        f"{1000 * entry[key]:,.2f} ms" if key in entry else "" for key in ("seconds", "reference_seconds")
+    )
+    return [f"`{name}`", _result(entry), f"{entry['error']:.2%}" if "error" in entry else "", *times]
+
+
 def _speed_row(name: str, entry: Entry, on_cpu: bool) -> list[str]:
     family, *how = name.split()
-    cells = [family if on_cpu or family not in FAMILIES else FAMILIES[family].title, *(how or ["", ""])]
+    cells = [family if on_cpu or family not in FAMILIES else FAMILIES[family].title, *(how or ["", "", ""])]
     if entry["state"] != "pass":
         return [*cells, _result(entry), "", "", "", ""]
     unit, rate = next((key, value) for key, value in entry.items() if key.endswith("_per_second"))
@@ -221,11 +267,26 @@ def _speed_row(name: str, entry: Entry, on_cpu: bool) -> list[str]:
     ]
 
 
-def report(tests: dict[str, Entry], speed: dict[str, Entry], on_cpu: bool) -> Iterator[str]:
-    states = [entry["state"] for entry in (*tests.values(), *speed.values())]
+def report(
+    tests: dict[str, Entry], speed: dict[str, Entry], kernels: dict[str, Entry], on_cpu: bool
+) -> Iterator[str]:
+    states = [entry["state"] for entry in (*tests.values(), *speed.values(), *kernels.values())]
     yield "### halfstep GPU check: " + ", ".join(f"{states.count(s)} {s}" for s in sorted(set(states)))
     yield from _table(["", ""], _machine(on_cpu))
-    header = ["Training", "Precision", "Devices", "Step", "Throughput", "TFLOPS each", "MFU", "Peak memory"]
+    yield from _table(
+        ["Kernel", "Result", "Error", "Time", "Reference's time"], [*map(_kernel_row, kernels.items())]
+    )
+    header = [
+        "Training",
+        "Precision",
+        "Devices",
+        "With",
+        "Step",
+        "Throughput",
+        "TFLOPS each",
+        "MFU",
+        "Peak memory",
+    ]
     yield from _table(header, [_speed_row(name, speed[name], on_cpu) for name in sorted(speed)])
     yield from _table(["Check", "Result"], [[f"`{name}`", _result(entry)] for name, entry in tests.items()])
 
@@ -238,13 +299,15 @@ def main() -> None:
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     arguments, entries = parser.parse_args(), {}
     if arguments.worker:
-        work = run_tests if arguments.worker.stem == "tests" else run_speed
+        work = {"kernels": run_kernels, "speed": run_speed, "tests": run_tests}[arguments.worker.stem]
         return work(Log(arguments.worker), arguments.cpu)
     if not arguments.cpu and not torch.cuda.is_available():
         why = "finds no GPU: check `nvidia-smi`" if torch.version.cuda else "was built without CUDA"
         sys.exit(
             f"PyTorch {torch.__version__} {why}. `make gpu-check FLAGS=--cpu` tries the check on the CPU."
         )
+    if arguments.cpu:
+        os.environ["TRITON_INTERPRET"] = "1"
     with tempfile.TemporaryDirectory(prefix="halfstep-") as folder:
         began = time.time()
         for kind, deadline in _DEADLINES.items():
@@ -253,7 +316,7 @@ def main() -> None:
             log = Log(Path(folder, f"{kind}.jsonl"))
             supervise([sys.executable, __file__, "--worker", str(log.path), *sys.argv[1:]], log, seconds)
             entries[kind] = log.read()
-    print("\n".join(report(entries["tests"], entries["speed"], arguments.cpu)))
+    print("\n".join(report(entries["tests"], entries["speed"], entries["kernels"], arguments.cpu)))
     sys.exit(any(each["state"] in ("FAIL", "not run") for own in entries.values() for each in own.values()))
 
 

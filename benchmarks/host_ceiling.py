@@ -48,7 +48,7 @@ def transcribe(arguments: argparse.Namespace) -> None:
             times.append((time.perf_counter() - started[0], time.thread_time() - started[1]))
     wall, own = map(min, zip(*times, strict=True))
     print(
-        f"{seconds / wall:,.0f} audio seconds per second, and for the calling thread alone {seconds / own:,.0f}"
+        f"{seconds / wall:,.0f} audio seconds per second; for the calling thread alone, {seconds / own:,.0f}"
     )
 
 

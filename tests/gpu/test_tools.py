@@ -25,7 +25,7 @@ for name in names:
 def test_a_crash_hides_no_other_check(tmp_path):
     log = gpu_check.Log(tmp_path / "tests.jsonl")
     gpu_check.supervise([sys.executable, "-c", WORKER, str(log.path)], log, 300)
-    lines = list(gpu_check.report(log.read(), {}, on_cpu=True))
+    lines = list(gpu_check.report(log.read(), {}, {}, on_cpu=True))
     assert lines[0].endswith("1 FAIL, 1 pass")
     assert lines[-2:] == [
         "| `crashes` | FAIL: the process ended with status 1: an illegal memory access |",

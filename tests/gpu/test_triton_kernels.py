@@ -10,7 +10,12 @@ from helpers import assert_all_close, with_gradients
 from halfstep.config.layers import AttentionContext
 from halfstep.kernels import backend, norm
 from halfstep.kernels.attention import RelativePositions, attention
-from halfstep.kernels.convolution import ConvAxis, convolve, gated_depthwise_convolution
+from halfstep.kernels.convolution import (
+    ConvAxis,
+    activated_depthwise_convolution,
+    convolve,
+    gated_depthwise_convolution,
+)
 from halfstep.kernels.cpu import machine
 from halfstep.kernels.cross_entropy import linear_cross_entropy
 from halfstep.kernels.ctc import ctc_losses
@@ -103,6 +108,22 @@ def test_gated_depthwise_convolution(case):
 
     weights = [torch.randn(width, 1, kernel), torch.randn(width)][: 2 - case.seed % 2]
     case.check(run, case.values(sum(lengths), 2 * width), *weights)
+
+
+def test_batch_norm_and_activation_within_a_depthwise_convolution(case):
+    lengths, width, known = case.lengths(25), case.one_of(5, 32), torch.rand(2, 32) + 0.5
+    axis = ConvAxis.padded(kernel := case.one_of(3, 19), case.one_of(1, 2), case.one_of(1, 2), None)
+    activation = "silu" if case.seed % 3 else "relu"
+
+    def run(x, factors, weight):
+        layout, statistics = PackedLayout(lengths, x.device), known[:, :width].to(weight)
+        normed = norm.Affine(x, *factors, statistics=norm.Statistics(*statistics, 1e-3, False))
+        if case.seed % 4 < 3:
+            statistics = torch.var_mean(x.detach().to(weight), 0, correction=0)[::-1]
+            normed = norm.Affine(x, *factors, statistics=norm.Statistics(*statistics, 1e-3, True))
+        return activated_depthwise_convolution(x, normed, activation, weight, layout, axis)
+
+    case.check(run, case.values(sum(lengths), width), torch.randn(2, width), torch.randn(width, 1, kernel))
 
 
 def test_batch_norm_with_residuals(case):

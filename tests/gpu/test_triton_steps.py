@@ -21,7 +21,7 @@ from halfstep.nn import compiling
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 DROPOUT = {
-    "quartznet": ["model.encoder.blocks.1.dropout=0.1", "model.encoder.blocks.1.kernel=7"],
+    "quartznet": [f"model.encoder.blocks.{each}" for each in ("0.dropout=0.1", "1.kernel=7", "1.repeat=2")],
     "jasper": [],
     "conformer": [f"model.encoder.{each}dropout=0.1" for each in ("", "input_", "attention_")],
     "transducer": ["model.transducer.joint_dropout=0.1", "model.transducer.predictor_dropout=0.1"],
@@ -113,7 +113,7 @@ def test_without_the_kernels_compile_is_noted_and_with_recompute_refused(tiny, t
 
 
 @pytest.mark.parametrize(
-    ("family", "launches", "gigabytes"), [("conformer", 1500, 32), ("quartznet", 950, 30)]
+    ("family", "launches", "gigabytes"), [("conformer", 1500, 30), ("quartznet", 900, 26)]
 )
 def test_a_steps_launches_and_traffic(tmp_path, family, launches, gigabytes):
     pytest.importorskip("triton")

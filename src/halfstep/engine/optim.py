@@ -64,7 +64,7 @@ class Muon(torch.optim.AdamW):
     MOMENTUM = 0.95
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
         groups = self.param_groups
         self.param_groups = [group for group in groups if not group.get("is_orthogonalized")]
         try:

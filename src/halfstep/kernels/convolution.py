@@ -11,6 +11,7 @@ from halfstep.kernels.backend import operation
 from halfstep.kernels.gating import glu
 from halfstep.kernels.layout import Layout
 from halfstep.kernels.linear import linear
+from halfstep.kernels.norm import Affine, activate
 
 _NARROW_CHANNELS = 16
 """With AVX-512, oneDNN (PyTorch 2.13) never finishes setting up a channels-last bf16 depthwise convolution
@@ -74,6 +75,14 @@ def gated_depthwise_convolution(
     """Maps [frames, 2 × channels] through a GLU, a depthwise convolution without a stride, and a bias."""
     out = depthwise_convolution(glu(x), weight, layout, axis)
     return out if bias is None else out + bias.to(out.dtype)
+
+
+@operation("triton")
+def activated_depthwise_convolution(
+    like: Tensor, normed: Affine, activation: str, weight: Tensor, layout: Layout, axis: ConvAxis
+) -> Tensor:
+    """Convolves the activation of an unapplied norm, whose values are `like`."""
+    return depthwise_convolution(activate([normed], layout, activation), weight, layout, axis)
 
 
 def convolve_unpadded(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:

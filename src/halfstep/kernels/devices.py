@@ -1,6 +1,5 @@
 """Queries and settings that work alike for CPUs and GPUs."""
 
-import os
 import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -72,11 +71,7 @@ def kernels_in_use(device: torch.device) -> str:
 
 def choose_kernels(device: torch.device, dtype: torch.dtype, earlier: Mapping[str, bool]) -> dict[str, bool]:
     """Returns which of the GPU's kernels a run in `dtype` uses. Those chosen `earlier` stay, if they work."""
-    if device.type != "cuda" or os.environ.get("HALFSTEP_KERNELS") in (
-        backend.TRITON,
-        backend.REFERENCE,
-        "plain",
-    ):
+    if device.type != "cuda" or not backend.has_c_kernels():  # as when HALFSTEP_KERNELS decides
         return dict(earlier)
     return {**earlier, **choices.choose_all(device, {dtype, torch.float32}, earlier)}
 

@@ -89,9 +89,13 @@ class _Lstm(torch.autograd.Function):
         cells = gates.new_empty(len(gates), gates.shape[1] // 4)
         hidden = gates.new_empty(len(gates), recurrent.shape[1])
         for now, before in _rows(steps):
-            earlier = (recur(hidden[before]), cells[before]) if before else (None, None)
+            added, earlier = (recur(hidden[before]), cells[before]) if before else (None, None)
             out = lstm_cell(
-                gates[now], *earlier, cells[now], torch.empty_like(cells[now]) if project else hidden[now]
+                gates[now],
+                added,
+                earlier,
+                cells[now],
+                torch.empty_like(cells[now]) if project else hidden[now],
             )
             if project:
                 hidden[now] = project(out)

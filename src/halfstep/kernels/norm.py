@@ -51,7 +51,7 @@ class Affine:
     shift: Tensor
     x_means: Tensor | None = None
     statistics: Statistics | None = None
-    """If there are any, `x` is first standardized with them, by the back end that made them."""
+    """If there are any, `x` is first standardized with them."""
 
 
 Normed = Tensor | Affine
@@ -177,7 +177,15 @@ def activate_affine(
     def per_frame(factor: Tensor) -> Tensor:
         return layout.spread(factor) if factor.ndim > 1 else factor
 
-    terms = [branch.x * per_frame(branch.scale) + per_frame(branch.shift) for branch in branches]
+    def standardized(branch: Affine) -> Tensor:
+        if not (known := branch.statistics):
+            return branch.x
+        mean, variance = (None, None) if known.is_of_batch else known[:2]
+        return F.batch_norm(
+            branch.x.to(known.mean.dtype), mean, variance, training=known.is_of_batch, eps=known.eps
+        )
+
+    terms = [standardized(branch) * per_frame(branch.scale) + per_frame(branch.shift) for branch in branches]
     return activate(terms, layout, activation, rate).to(like.dtype)
 
 

@@ -1,8 +1,8 @@
 """The strided 3×3 convolutions that lower a Conformer's frame rate, on packed frames."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -40,26 +40,34 @@ def subsampled_sizes(size: Size, stages: Sequence[SubsamplingStage]) -> list[Siz
 
 @operation("cpu")
 def subsample(
-    x: Tensor, layout: Layout, stages: Sequence[SubsamplingStage], dtype: torch.dtype
+    x: Tensor,
+    layout: Layout,
+    stages: Sequence[SubsamplingStage],
+    dtype: torch.dtype,
+    project: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Layout]:
-    """Maps [frames, bands] to [frames / factor, bands / factor, channels], where each stage halves both."""
+    """Maps [frames, bands] to [frames / factor, bands / factor, channels], where each stage halves both.
+
+    `project` is then applied to the frames. Here that precedes the copy that removes the gaps.
+    """
     gaps, kept = None, None
     if isinstance(layout, PackedLayout):
         if len(layout) > 1 and stages and x.numel() // 4 * len(stages[0].filters[0]) > _MOST_VALUES:
-            return _in_halves(x, layout, stages, dtype)
+            return _in_halves(x, layout, stages, dtype, project)
         x, gaps, kept, layout = _with_gaps(x, layout, stages)
     x = x[:, :, None]
     for number, stage in enumerate(stages):
         x = stage(x, gaps[number] if gaps else None, dtype)
+    x = project(x) if project else x
     return x if kept is None else kept.unpad(x), layout
 
 
 def _in_halves(
-    x: Tensor, layout: PackedLayout, stages: Sequence[SubsamplingStage], dtype: torch.dtype
+    x: Tensor, layout: PackedLayout, stages: Sequence[SubsamplingStage], *others: Any
 ) -> tuple[Tensor, Layout]:
     halves = [PackedLayout(lengths, layout.device) for lengths in np.array_split(layout.lengths, 2)]
     parts = zip(x.split([half.frames for half in halves]), halves, strict=True)
-    out = torch.cat([subsample(part, half, stages, dtype)[0] for part, half in parts])
+    out = torch.cat([subsample(part, half, stages, *others)[0] for part, half in parts])
     return out, PackedLayout(subsampled_sizes(layout.lengths, stages)[-1], layout.device)
 
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,12 @@ from torch import Tensor
 from halfstep.config.layers import AttentionContext
 from halfstep.kernels import choices, norm
 from halfstep.kernels.attention import RelativePositions, attention
-from halfstep.kernels.convolution import ConvAxis, convolve, gated_depthwise_convolution
+from halfstep.kernels.convolution import (
+    ConvAxis,
+    activated_depthwise_convolution,
+    convolve,
+    gated_depthwise_convolution,
+)
 from halfstep.kernels.cross_entropy import linear_cross_entropy
 from halfstep.kernels.ctc import ctc_losses
 from halfstep.kernels.devices import fast_fp32, wait_for
@@ -66,8 +71,11 @@ def _attention(is_relative: bool, of: Inputs, rate: float) -> list[Tensor]:
         return [attention(qkv, of.layout, heads, context, None, rate) for context in contexts]
     positions = of.weight("positions", 2 * of.layout.longest(qkv) - 1, of.width)
     relative = RelativePositions(positions, of.weight("biases", 2, heads, of.width // heads))
-    contexts = AttentionContext(), AttentionContext(left=70, right=3)
-    return [attention(qkv, of.layout, heads, context, relative, rate) for context in contexts]
+    wide = replace(relative, biases=relative.biases.view(2, (heads + 1) // 2, -1))  # as in Parakeet
+    return [
+        attention(qkv, of.layout, heads, AttentionContext(), relative, rate),
+        attention(qkv, of.layout, (heads + 1) // 2, AttentionContext(left=70, right=3), wide, rate),
+    ]
 
 
 def _convolution(of: Inputs, rate: float) -> list[Tensor]:
@@ -76,8 +84,12 @@ def _convolution(of: Inputs, rate: float) -> list[Tensor]:
         of.weight("bias", of.width),
         ConvAxis.padded(9, 1, 1, None),
     )
+    x, filters = of.frames("normed", of.width), of.weight("filters", of.width, 1, 9)
+    statistics = norm.Statistics(x.detach().float().mean(0), x.detach().float().var(0, False), 1e-3, True)
+    normed = norm.Affine(x, of.weight("scale", of.width), of.weight("shift", of.width), statistics=statistics)
     return [
-        convolve(of.frames("x", of.width), of.weight("long", of.width, 1, 51, gain=0.125), of.layout),
+        activated_depthwise_convolution(x, normed, "silu", filters, of.layout, axis),
+        convolve(of.frames("x", of.width), of.weight("long", of.width, 1, 19, gain=0.125), of.layout),
         gated_depthwise_convolution(of.frames("gated", 2 * of.width), short, bias, of.layout, axis),
     ]
 
@@ -105,7 +117,7 @@ def _layer_norm(of: Inputs, rate: float) -> list[Tensor]:
 def _dropout(of: Inputs, rate: float) -> list[Tensor]:
     """The masks differ, so the dropped values are restored. That fails if the gradient has another mask."""
     y = dropout(x := of.frames("x", of.width), 0.5)
-    return [y.where(y != 0, 2 * x), (y == 0).float().mean().round(decimals=1)]
+    return [y.where(y != 0, 2 * x), ((y == 0).float().mean() - 0.5).abs().clamp_min(0.1)]
 
 
 def _gating(of: Inputs, rate: float) -> list[Tensor]:
@@ -149,7 +161,7 @@ def _transducer(of: Inputs, rate: float) -> list[Tensor]:
 
 def _lstm(of: Inputs, rate: float) -> list[Tensor]:
     steps, recurrent = (
-        PackedLayout([16] * 20 + [3] * 5, of.layout.device),
+        PackedLayout([len(LENGTHS)] * len(LENGTHS) + [1], of.layout.device),
         of.weight("weight", 4 * of.width, of.width, gain=0.03),
     )
     return [lstm(of.weight("gates", steps.frames, 4 * of.width), recurrent, None, steps)]

@@ -13,12 +13,17 @@ from torch import Tensor, nn
 
 from halfstep.config.layers import Initializer
 from halfstep.errors import UserError
-from halfstep.kernels.convolution import ConvAxis, convolve, gated_depthwise_convolution
+from halfstep.kernels.convolution import (
+    ConvAxis,
+    activated_depthwise_convolution,
+    convolve,
+    gated_depthwise_convolution,
+)
 from halfstep.kernels.layer_norm import Branch, linear_branch
 from halfstep.kernels.layout import AnyLayout, Layout, PackedLayout
 from halfstep.kernels.linear import linear
 from halfstep.kernels.memory import release_pages
-from halfstep.kernels.norm import linear_activation
+from halfstep.kernels.norm import Affine, Normed, activate, linear_activation
 from halfstep.kernels.prepacked import (
     FUSED_ACTIVATIONS,
     Bf16,
@@ -211,14 +216,25 @@ class TimeConv(Weighted):
     def packed_parts(self) -> list[Weighted]:
         return [self] if self.is_pointwise else []
 
+    @property
+    def axis(self) -> ConvAxis:
+        return ConvAxis.padded(self.weight.shape[2], self.stride, self.dilation, self.lookahead)
+
+    def after_activation(self, normed: Normed, layout: Layout, activation: str, rate: float) -> Tensor:
+        """Convolves `activate([normed], ...)`, which a GPU's depthwise kernel need not store."""
+        is_simple = self.weight.shape[1] == self.copies == 1 and self.bias is None and not rate
+        if not (is_simple and isinstance(normed, Affine) and normed.statistics):
+            return self(activate([normed], layout, activation, rate), layout)
+        weight = self.weight_for(normed.x)
+        return activated_depthwise_convolution(normed.x, normed, activation, weight, layout, self.axis)
+
     def forward(self, x: Tensor, layout: Layout, is_centered_next: bool = False) -> Tensor:
         if prepacked := self.prepacked_for(x):
             return prepacked(layout.subsample(x, self.stride))
         weight = self.weight_for(x) if self.copies == 1 else self.weight.repeat(self.copies, 1, 1)
         bias = without_gradient(self.bias) if is_centered_next and self.bias is not None else self.bias
         if self.after_glu:
-            axis = ConvAxis.padded(weight.shape[2], self.stride, self.dilation, self.lookahead)
-            return gated_depthwise_convolution(x, weight, bias, layout, axis)
+            return gated_depthwise_convolution(x, weight, bias, layout, self.axis)
         run = partial(convolve, stride=self.stride, dilation=self.dilation, lookahead=self.lookahead)
         if weight.shape[1] == 1 or not self.runs_prepacked(x):
             out = run(x, weight, layout)

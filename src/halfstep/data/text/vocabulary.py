@@ -4,9 +4,11 @@ import copy
 import io
 import re
 import unicodedata
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
@@ -161,22 +163,39 @@ class Vocabulary:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Returns the text of ids from which blanks and repeats have been removed."""
-        return " ".join(word for word, _, _ in self.words(ids))
+        text = b"".join([self.surfaces[token] for token in ids]).decode(errors="surrogateescape")
+        return " ".join([_shown(word[0]) for word in self.word_pattern.finditer(text)])
+
+    def is_silent(self, token: int) -> bool:
+        """Returns whether the token writes nothing but punctuation."""
+        if (known := self._silent_tokens.get(token)) is None:
+            known = self._silent_tokens[token] = all(map(is_punctuation, self.decode([token])))
+        return known
+
+    @cached_property
+    def _silent_tokens(self) -> dict[int, bool]:
+        return {}
 
     def words(self, ids: Sequence[int]) -> list[tuple[str, int, int]]:
         """Returns each word of `decode(ids)`, with the indices in `ids` of its first and last tokens."""
         surfaces = [self.surfaces[token] for token in ids]
-        token_at = [index for index, surface in enumerate(surfaces) for _ in surface]
+        ends = [*accumulate(map(len, surfaces))]
         text = b"".join(surfaces).decode(errors="surrogateescape")
-        byte_at = [0, *accumulate(len(character.encode(errors="surrogateescape")) for character in text)]
+        sizes = (len(character.encode(errors="surrogateescape")) for character in text)
+        byte_at = range(len(text) + 1) if text.isascii() else [0, *accumulate(sizes)]
         return [
             (
-                re.sub("[\udc80-\udcff]", "\ufffd", "".join(word[0].split())),
-                token_at[byte_at[word.start()]],
-                token_at[byte_at[word.end()] - 1],
+                _shown(word[0]),
+                bisect_right(ends, byte_at[word.start()]),
+                bisect_right(ends, byte_at[word.end()] - 1),
             )
             for word in self.word_pattern.finditer(text)
         ]
+
+
+def _shown(word: str) -> str:
+    """Removes the spaces before marks, and replaces the bytes that form no character."""
+    return "".join((word if word.isascii() else re.sub("[\udc80-\udcff]", "\ufffd", word)).split())
 
 
 def load_vocabulary(folder: Path, description: Mapping[str, Any]) -> Vocabulary:

@@ -1,6 +1,6 @@
 """C kernels for subsampling: a Conformer's two dense convolutions, and a FastConformer's depthwise ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,11 @@ _TILE, _PARTS = 4, 21
 
 
 def subsample(
-    x: Tensor, layout: Layout, stages: Sequence[SubsamplingStage], dtype: torch.dtype
+    x: Tensor,
+    layout: Layout,
+    stages: Sequence[SubsamplingStage],
+    dtype: torch.dtype,
+    project: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, PackedLayout] | None:
     if len(stages) != 2 or stages[1].is_separable or not isinstance(layout, PackedLayout):
         return None
@@ -31,9 +35,8 @@ def subsample(
         [layout.starts[sequence_ids], layout.lengths[sequence_ids], times, out.starts[sequence_ids]], axis=1
     )
     settings = (torch.from_numpy(spans), out.frames, before)
-    return _Subsample.apply(
-        x.contiguous(), _taps_and_bias(stages[0]), second.flatten(2), bias, *settings
-    ), out
+    x = _Subsample.apply(x.contiguous(), _taps_and_bias(stages[0]), second.flatten(2), bias, *settings)
+    return project(x) if project else x, out
 
 
 def depthwise_stage(

@@ -24,6 +24,18 @@ from halfstep.kernels.triton.launch import Kernel, blocks, power_of_two, zeros
 
 LARGEST_HEAD = 128
 _UNLIMITED = 2**29
+_TILINGS = {
+    (True, 64, 2): [(64, 4, 2), (32, 4, 2), (32, 4, 2)],
+    (True, 128, 2): [(32, 8, 2), (16, 4, 2), (32, 8, 2)],
+    (True, 64, 4): [(16, 4, 2), (16, 4, 2), (32, 8, 2)],
+    (True, 128, 4): [(16, 4, 1), (16, 8, 1), (16, 4, 2)],
+    (False, 64, 2): [(64, 4, 2), (64, 4, 2), (32, 4, 2)],
+    (False, 128, 2): [(64, 8, 2), (32, 4, 2), (32, 4, 2)],
+    (False, 64, 4): [(64, 8, 2), (32, 4, 2), (32, 4, 2)],
+    (False, 128, 4): [(16, 4, 2), (32, 8, 1), (32, 8, 1)],
+}
+"""Each kernel's tile side, warps and stages, by whether there are positions, a head's size and a value's.
+They are the largest that fit in the registers of Ampere, Hopper and Blackwell, and have not been timed."""
 
 
 def attention(
@@ -84,7 +96,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        sums = [None if each is None else zeros(grad, *each.shape) for each in saved[3:5]]
+        sums: list[Any] = [None if each is None else zeros(grad, *each.shape) for each in saved[3:5]]
         qkv_grad = _triton_attention_backward(grad.contiguous(), *sums, *saved, *ctx.settings)
         return qkv_grad, *sums, None, None, None, None, None
 
@@ -95,25 +107,19 @@ def _flops(score_matmuls: int, value_matmuls: int, *arguments: Any) -> int:
     return 2 * matmuls * (qkv.shape[1] // 3) * sizes[4]
 
 
-def _launch(kernel: Kernel, outputs: list[Tensor | None], *arguments: Any) -> None:
+def _launch(kernel_number: int, outputs: list[Tensor | None], *arguments: Any) -> None:
     qkv, positions, biases, bounds, seeds, (heads, left, right, chunk, _), rate, seed = arguments
     size, distances = qkv.shape[1] // 3 // heads, 0 if positions is None else positions.shape[0]
     lanes = max(power_of_two(size), 16)
-    block, warps, stages = _tiling(kernel, lanes * qkv.element_size(), positions is not None)
-    kernel(
+    block, warps, stages = _TILINGS[positions is not None, max(lanes, 64), qkv.element_size()][kernel_number]
+    (_forward, _query_gradients, _key_gradients)[kernel_number](
         (blocks(qkv.shape[0], block), heads),
         *(qkv, positions, biases, bounds, *outputs, seed if seeds is None else seeds),
         *(qkv.shape[0], distances, left, right, chunk, heads, size, rate, lanes, block),
         num_warps=warps,
         num_stages=stages,
+        maxnreg=255,
     )
-
-
-def _tiling(kernel: Kernel, head_bytes: int, is_relative: bool) -> tuple[int, int, int]:
-    """Returns a tile's side, the warps and the pipeline's stages: the most that fit in the registers."""
-    if kernel is _forward:
-        return (64, 4, 2) if head_bytes <= 128 else (32, 4, 2)
-    return (32, 4, 2) if head_bytes <= 128 else (32, 8, 1)
 
 
 @operator("CompositeExplicitAutograd", flops=lambda *arguments: _flops(1, 1, *arguments))
@@ -130,7 +136,7 @@ def _triton_attention(
     """Returns the output, and each query's base-2 log-sum-exp."""
     out = qkv.new_empty(qkv.shape[0], qkv.shape[1] // 3)
     totals = qkv.new_empty(sizes[0], qkv.shape[0], dtype=torch.float32)
-    _launch(_forward, [out, totals], qkv, positions, biases, bounds, seeds, sizes, rate, seed)
+    _launch(0, [out, totals], qkv, positions, biases, bounds, seeds, sizes, rate, seed)
     return out, totals
 
 
@@ -158,8 +164,9 @@ def _triton_attention_backward(
 ) -> Tensor:
     qkv_grad, means = torch.empty_like(qkv), torch.empty_like(totals)
     inputs = qkv, positions, biases, bounds, seeds, sizes, rate, seed
-    _launch(_query_gradients, [grad, totals, means, qkv_grad, out, position_grad, bias_grad], *inputs)
-    _launch(_key_gradients, [grad, totals, means, qkv_grad], *inputs)
+    q_grad, kv_grad = qkv_grad.split([out.shape[1], 2 * out.shape[1]], 1)
+    _launch(1, [grad, totals, means, q_grad, out, position_grad, bias_grad], *inputs)
+    _launch(2, [grad, totals, means, kv_grad, bias_grad], *inputs)
     return qkv_grad
 
 
@@ -311,7 +318,7 @@ def _query_gradients(
     LANES: tl.constexpr,
     B: tl.constexpr,
 ) -> None:
-    """Also gives the gradients of the positions and biases, and `means`: each row of `out` times its own."""
+    """Also gives the gradient of the positions, and `means`: each row of `out` times its own."""
     WIDTH: tl.constexpr = HEADS * SIZE
     SCALE: tl.constexpr = 1 / SIZE**0.5
     top, steps, head = tl.program_id(0) * B, tl.arange(0, B), tl.program_id(1)
@@ -329,7 +336,6 @@ def _query_gradients(
         corner = distances // 2 - top - (B - 1) + steps
         table = _load(positions, corner + first, distances, WIDTH, SIZE, LANES)
         lower, carried = matmul(position_q, table.T), tl.zeros([B, B], q.dtype)
-        position_q_grad = tl.zeros([B, LANES], tl.float32)
         beyond = last + B  # one more step, without keys, for the last tile of positions
     if RATE > 0:
         row_key = row_keys(seed, rows * HEADS + head)[:, None]
@@ -354,16 +360,14 @@ def _query_gradients(
             i, j = _indices(start, B)
             turned = tl.gather(score_grad, (i + j + 1) & (B - 1), 1)
             by_distance = tl.where(j >= B - 1 - i, turned, carried)
-            position_q_grad = matmul(by_distance, table, position_q_grad)
+            table = _load(positions, corner + start, distances, WIDTH, SIZE, LANES)
+            q_grad = matmul(by_distance, table, q_grad)
             addresses, exists = _tile(position_grad, corner + start, distances, WIDTH, SIZE, LANES)
             tl.atomic_add(addresses, matmul(by_distance.T, position_q), exists, sem="relaxed")
-            lower, table, carried = upper, next_table, turned
+            lower, carried = upper, turned
     if positions is not None:
         lanes = tl.arange(0, LANES)
-        bias_grad += head * SIZE + lanes
-        tl.atomic_add(bias_grad, tl.sum(q_grad, 0), lanes < SIZE, sem="relaxed")
-        tl.atomic_add(bias_grad + WIDTH, tl.sum(position_q_grad, 0), lanes < SIZE, sem="relaxed")
-        q_grad += position_q_grad
+        tl.atomic_add(bias_grad + WIDTH + head * SIZE + lanes, tl.sum(q_grad, 0), lanes < SIZE, sem="relaxed")
     addresses, exists = _tile(qkv_grad, rows, frames, 3 * WIDTH, SIZE, LANES)
     tl.store(addresses, q_grad, exists)
 
@@ -377,7 +381,8 @@ def _key_gradients(
     grad: tl.tensor,
     totals: tl.tensor,
     means: tl.tensor,
-    qkv_grad: tl.tensor,
+    kv_grad: tl.tensor,
+    bias_grad: tl.tensor,
     seed: tl.tensor,
     frames: tl.int32,
     distances: tl.int32,
@@ -390,7 +395,10 @@ def _key_gradients(
     LANES: tl.constexpr,
     B: tl.constexpr,
 ) -> None:
-    """Gives the gradients of the keys and the values. Its tiles are [keys, queries]."""
+    """Gives the gradients of the keys and the values. Its tiles are [keys, queries].
+
+    The queries' gradient has been added to the position bias's whole. This moves the content bias's part.
+    """
     WIDTH: tl.constexpr = HEADS * SIZE
     SCALE: tl.constexpr = 1 / SIZE**0.5
     top, steps, head = tl.program_id(0) * B, tl.arange(0, B), tl.program_id(1)
@@ -401,6 +409,7 @@ def _key_gradients(
     k = _load(qkv + WIDTH, keys, frames, 3 * WIDTH, SIZE, LANES)
     v = _load(qkv + 2 * WIDTH, keys, frames, 3 * WIDTH, SIZE, LANES)
     k_grad, v_grad = tl.zeros([B, LANES], tl.float32), tl.zeros([B, LANES], tl.float32)
+    key_sums = tl.zeros([B], tl.float32)
     for start in range(first, last, B):
         rows = start + steps
         begin, low, high = _seen_by(rows, bounds, frames, left, right, CHUNK)
@@ -428,6 +437,12 @@ def _key_gradients(
         mean = tl.load(means + head * frames + rows, rows < last, 0.0)
         score_grad = (kept * matmul(v, out_grad.T) - weights * mean[None, :]) * SCALE
         k_grad = matmul(score_grad.to(q.dtype), q, k_grad)
-    addresses, exists = _tile(qkv_grad + WIDTH, keys, frames, 3 * WIDTH, SIZE, LANES)
+        key_sums += tl.sum(score_grad, 1)
+    if positions is not None:
+        lanes, k = tl.arange(0, LANES), _load(qkv + WIDTH, keys, frames, 3 * WIDTH, SIZE, LANES)
+        content = tl.sum(key_sums[:, None] * k.to(tl.float32), 0)
+        tl.atomic_add(bias_grad + head * SIZE + lanes, content, lanes < SIZE, sem="relaxed")
+        tl.atomic_add(bias_grad + WIDTH + head * SIZE + lanes, -content, lanes < SIZE, sem="relaxed")
+    addresses, exists = _tile(kv_grad, keys, frames, 3 * WIDTH, SIZE, LANES)
     tl.store(addresses, k_grad, exists)
     tl.store(addresses + WIDTH, v_grad, exists)

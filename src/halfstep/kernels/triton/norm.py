@@ -71,6 +71,14 @@ def activate(terms: Sequence[Term], activation: str, rate: float) -> Tensor:
     return _Activate.apply([term[3] for term in terms], activation, float(rate), draw_seed(rate), *tensors)
 
 
+def input_gradient(grad: Tensor, term: Term, sums: Tensor) -> Tensor:
+    """Maps the gradient of a term to that of its values. `sums` has those of its scale and shift."""
+    x_grad, (grid, tiling), statistics = torch.empty_like(grad), _tiling(grad), term[3]
+    settings = 0, len(grad), "identity", 0.0, bool(statistics and statistics.is_of_batch), False, False
+    _backward(grid, grad, x_grad, None, sums, *_for_kernel(term[:3], [statistics]), *settings, **tiling)
+    return x_grad
+
+
 def _tiling(x: Tensor, is_summing: bool = False) -> tuple[tuple[int, int], dict[str, int]]:
     """A kernel that sums over the rows gets few programs, each of which takes many tiles."""
     columns = min(power_of_two(x.shape[1]), 128)

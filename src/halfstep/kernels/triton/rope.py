@@ -34,14 +34,14 @@ class _Regroup(torch.autograd.Function):
     def forward(ctx: Any, grouped: Tensor, rope: Tensor | None, copies: int) -> Tensor:
         tokens, groups, members, size = ctx.shape = grouped.shape
         assert rope is None or (rope.shape[1] == tokens and 2 * rope.shape[2] <= size)
-        ctx.settings = None if rope is None else rope.contiguous(), copies
+        ctx.rope, ctx.copies = None if rope is None else rope.contiguous(), copies
         heads = grouped.new_empty(tokens, groups * (members - 2 + 2 * copies), size)
-        _launch(grouped.contiguous(), heads, *ctx.settings, False)
+        _launch(grouped.contiguous(), heads, ctx.rope, copies, False)
         return heads
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _launch(grouped_grad := grad.new_empty(ctx.shape), grad.contiguous(), *ctx.settings, True)
+        _launch(grouped_grad := grad.new_empty(ctx.shape), grad.contiguous(), ctx.rope, ctx.copies, True)
         return grouped_grad, None, None
 
 

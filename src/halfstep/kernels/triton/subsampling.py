@@ -25,10 +25,10 @@ def strided_depthwise_convolution(x: Tensor, weight: Tensor, bias: Tensor, axis:
     return _Strided.apply(x, weight, bias, axis, None, x.dtype, False)
 
 
-def _launch(kernel: Kernel, x: Tensor, out: Tensor, before: int, *tensors: Tensor | None) -> None:
+def _launch(kernel: Kernel, x: Tensor, out: Tensor, before: int, *others: Tensor | bool | None) -> None:
     across = blocks(out.shape[2], _CHANNELS.value)
     grid = min(blocks(out.shape[0] * out.shape[1], _PLACES.value), blocks(_PROGRAMS, across)), across
-    kernel(grid, x, *tensors, len(x), len(out), *x.shape[1:], *out.shape[1:], before)
+    kernel(grid, x, *others, len(x), len(out), *x.shape[1:], *out.shape[1:], before)
 
 
 class _Strided(torch.autograd.Function):
@@ -48,15 +48,17 @@ class _Strided(torch.autograd.Function):
         _launch(_forward, x, out, axis.before, weight, bias, out, with_relu)
         if gaps is not None:
             out.index_fill_(0, gaps, 0)
-        ctx.save_for_backward(x, weight, out if with_relu else None)
+        ctx.save_for_backward(x, weight, bias if with_relu else None, gaps)
         ctx.before = axis.before
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, out), grad, x_grad = ctx.saved_tensors, grad.contiguous(), None
+        (x, weight, bias, gaps), grad, x_grad = ctx.saved_tensors, grad.contiguous(), None
         sums = zeros(x, *weight.shape), zeros(x, len(weight))
-        _launch(_filter_gradients, x, grad, ctx.before, grad, out, *sums)
+        if gaps is not None:
+            grad.index_fill_(0, gaps, 0)  # it comes from the next stage alone
+        _launch(_filter_gradients, x, grad, ctx.before, grad, weight, bias, *sums)
         if ctx.needs_input_grad[0]:
             _launch(_input_gradient, x_grad := torch.empty_like(x), grad, ctx.before, grad, weight)
         return x_grad, *sums, None, None, None, None
@@ -125,7 +127,8 @@ def _forward(
 def _filter_gradients(
     x: tl.tensor,
     out_grad: tl.tensor,
-    out: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
     weight_grad: tl.tensor,
     bias_grad: tl.tensor,
     frames: tl.int32,
@@ -136,19 +139,24 @@ def _filter_gradients(
     WIDTH: tl.constexpr,
     BEFORE: tl.constexpr,
 ) -> None:
-    """`out` is given if it went through ReLU."""
+    """The bias is given if the output went through ReLU. Computing that again is faster than reading it."""
     own = tl.program_id(1) * _CHANNELS + tl.arange(0, _CHANNELS)
     channels, bias_sum, sums = own[None, :], tl.zeros([_PLACES, _CHANNELS], tl.float32), ()
     for _ in tl.static_range(9):
         sums += (bias_sum,)
+    if bias is not None:
+        taps, shift = _filters(weight, channels, WIDTH), tl.load(bias + channels, channels < WIDTH, 0.0)
     for first in range(tl.program_id(0) * _PLACES, out_frames * OUT_BANDS, tl.num_programs(0) * _PLACES):
         places = (first + tl.arange(0, _PLACES))[:, None]
         time, band = places // OUT_BANDS, places % OUT_BANDS
         at, exists = places.to(tl.int64) * WIDTH + channels, (time < out_frames) & (channels < WIDTH)
         grad = tl.load(out_grad + at, exists, 0.0).to(tl.float32)
-        if out is not None:
-            grad = tl.where(tl.load(out + at, exists, 0.0).to(tl.float32) > 0, grad, 0.0)
         values, added = _patch(x, 2 * time - BEFORE, 2 * band - BEFORE, channels, frames, BANDS, INPUTS), ()
+        if bias is not None:
+            y = shift
+            for tap in tl.static_range(9):
+                y += values[tap] * taps[tap]
+            grad = tl.where(y > 0, grad, 0.0)
         for tap in tl.static_range(9):
             added += (sums[tap] + values[tap] * grad,)
         sums, bias_sum = added, bias_sum + grad

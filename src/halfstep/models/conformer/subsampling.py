@@ -1,5 +1,7 @@
 """The convolutions that lower a Conformer's frame rate."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -53,8 +55,8 @@ class StridedConv(Prepackable):
 class Subsampling(Prepackable):
     """Strided convolutions, followed by a projection to the model's width.
 
-    With 16-bit activations, the first convolution and the projection stay in fp32: the former reads unrounded
-    features, and the latter's output is scaled up further.
+    With 16-bit activations, the first convolution stays in fp32, as it reads unrounded features. So does the
+    projection in fp16, as its output is scaled up further.
     """
 
     def __init__(self, config: SubsamplingConfig, features: int, width: int) -> None:
@@ -76,11 +78,13 @@ class Subsampling(Prepackable):
         if isinstance(layout, PackedLayout) and self.runs_prepacked(x) and x.dtype == dtype:
             x, layout = self._for_inference(x, layout)
             return self.project(x.mT.flatten(1)), layout
-        exact = x.dtype
-        x, layout = subsample(x, layout, self.stages, dtype)
+        return subsample(x, layout, self.stages, dtype, partial(self._projected, exact=x.dtype))
+
+    def _projected(self, x: Tensor, exact: torch.dtype) -> Tensor:
         # The weight has channels before frequencies, and is smaller than `x`.
         weight = self.project.weight.unflatten(1, (-1, self.bands[-1])).mT.flatten(1)
-        return linear(x.flatten(1).to(exact), weight, self.project.bias), layout
+        x = x.flatten(1) if x.dtype == torch.bfloat16 else x.flatten(1).to(exact)
+        return linear(x, weight, self.project.bias).to(exact)
 
     def _for_inference(self, x: Tensor, layout: PackedLayout) -> tuple[Tensor, PackedLayout]:
         if not self.config.separable or len(self.stages) < 2:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import cached_property, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -49,10 +49,18 @@ class ConvNorm(nn.Module):
         )
         self.norm = GroupNorm(outputs, norm_groups) if norm_groups else BatchNorm(outputs, eps=1e-3)
 
-    def forward(self, x: Tensor, layout: Layout) -> Normed:
-        out_layout = layout.strided(self.stride)
-        if self.depthwise is not None:
-            x, layout = self.depthwise(x, layout), out_layout
+    def forward(self, x: Any, layout: Layout, activation: str | None = None, rate: float = 0.0) -> Normed:
+        """With an `activation`, `x` is the previous layer's output, which passes it and dropout first."""
+        out_layout, depthwise = layout.strided(self.stride), self.depthwise
+        if depthwise is not None:
+            x = (
+                depthwise.after_activation(x, layout, activation, rate)
+                if activation
+                else depthwise(x, layout)
+            )
+            layout = out_layout
+        elif activation:
+            x = activate([x], layout, activation, rate)
         out = self.norm(self.conv(x, layout), out_layout)
         if self.groups > 1:  # channel shuffle, so that the next layer's groups are mixed
             return activate([out], out_layout).unflatten(1, (self.groups, -1)).transpose(1, 2).flatten(1)
@@ -113,12 +121,11 @@ class JasperBlock(nn.Module):
 
     def forward(self, sources: Sequence[Tensor], in_layout: Layout) -> Tensor:
         rate = self.block.dropout if self.training else 0.0
-        x, layout = sources[-1], in_layout
-        with CastWeights(self, x, x.dtype):
-            for layer in self.layers:
-                out, layout = layer(x, layout), layout.strided(layer.stride)
-                if layer is not self.layers[-1]:
-                    x = activate([out], layout, self.activation, rate)
+        out, layout = sources[-1], in_layout
+        with CastWeights(self, out, out.dtype):
+            for number, layer in enumerate(self.layers):
+                out = layer(out, layout, self.activation if number else None, rate)
+                layout = layout.strided(layer.stride)
             branches = [out if self.excite is None else self.excite(out, layout)]
             branches += [
                 residual(source, in_layout) for residual, source in zip(self.residuals, sources, strict=False)

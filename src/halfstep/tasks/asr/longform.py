@@ -61,6 +61,8 @@ class Window:
     """The frame of the recording at which the window begins."""
     cut: int | None = None
     """The frame around which the next window should take over, or None for the last window."""
+    levels: Samples | None = None
+    """The loudness of each frame, if a loader's thread has measured it."""
 
 
 def loudness(samples: Samples, hop: int, frames: int) -> Samples:
@@ -68,7 +70,9 @@ def loudness(samples: Samples, hop: int, frames: int) -> Samples:
     whole = min(frames, len(samples) // hop)
     power = np.zeros(frames, np.float32)
     with np.errstate(over="ignore"):
-        power[:whole] = samples[: whole * hop].reshape(whole, hop).var(axis=1)
+        rows = samples[: whole * hop].reshape(whole, hop)
+        centered = rows - np.einsum("ij->i", rows)[:, None] / hop  # `var` takes three times as long
+        power[:whole] = np.einsum("ij,ij->i", centered, centered) / hop
     return 10 * np.log10(power.clip(1e-10, 1e10))
 
 
@@ -149,7 +153,9 @@ class ChunkMerger:
 
     def add(self, window: Window, frames: Tensor) -> list[Tensor]:
         """Takes the next window's frames. Returns those that are now final, in one part for each window."""
-        levels, boundary, earlier = loudness(window.samples, self._hop, len(frames)), 0, frames[:0]
+        levels, boundary, earlier = window.levels, 0, frames[:0]
+        if levels is None or len(levels) < len(frames):
+            levels = loudness(window.samples, self._hop, len(frames))
         if self._overlap is not None:
             first = max(window.start, self._merged)  # A long context may reach back past the last boundary.
             later = frames[first - window.start :]
@@ -160,7 +166,7 @@ class ChunkMerger:
             boundary, earlier = first + cut - window.start, self._overlap[: first + cut - self._merged]
             self._boundaries.append(window.start + boundary)
         self._merged, self._cut = window.start + boundary, window.cut or 0
-        self.loudness = np.append(self.loudness[: self._merged], levels[boundary:])
+        self.loudness = np.append(self.loudness[: self._merged], levels[boundary : len(frames)])
         self._overlap = frames[boundary:]
         return [earlier] * bool(self._boundaries) + [self._overlap] * (window.cut is None)
 

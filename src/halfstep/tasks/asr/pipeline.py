@@ -32,7 +32,7 @@ from halfstep.tasks.asr.reader import (
     read_all_chunks,
     read_chunks,
 )
-from halfstep.tasks.asr.replicas import Replicas
+from halfstep.tasks.asr.replicas import Replicas, have_nan
 from halfstep.tasks.asr.timestamps import timed_words
 from halfstep.tasks.asr.transcript import Transcript
 
@@ -139,7 +139,8 @@ class Pipeline:
     def advance(self, decodings: Sequence[Decoding], chunks: list[AudioChunk], outputs: list[Tensor]) -> None:
         """Continues each decoding with its chunk. They share a head, and `outputs` has its frames."""
         with fast_fp32(self.replicas.device):
-            frames = iter(self._with_retries(_waves(chunks), outputs, decodings[0].options))
+            outputs = self._with_retries(_waves(chunks), outputs, decodings[0].options)
+            frames = zip(outputs, have_nan(outputs), strict=True)
             parts = defaultdict[Decoding, list[Tensor]](list)
             for decoding, chunk in zip(decodings, chunks, strict=True):
                 parts[decoding] += self._merge(decoding, chunk, frames)
@@ -191,13 +192,16 @@ class Pipeline:
             return Hypothesis()
         return self._greedy["transducer"].decode(frames, PackedLayout([len(frames)], frames.device))[0]
 
-    def _merge(self, decoding: Decoding, chunk: AudioChunk, outputs: Iterator[Tensor]) -> list[Tensor]:
+    def _merge(
+        self, decoding: Decoding, chunk: AudioChunk, outputs: Iterator[tuple[Tensor, bool]]
+    ) -> list[Tensor]:
         """Takes the chunk's output, and returns the frames that it makes final."""
         decoding.utterance, decoding.seconds = chunk.utterance, chunk.seconds
         if isinstance(window := chunk.window, AudioError):
             decoding.error = located(chunk.utterance, window)
             return []
-        if (frames := next(outputs)).isnan().any():
+        frames, has_nan = next(outputs)
+        if has_nan:
             decoding.error = (
                 f"{chunk.utterance.where}: the model gives NaN. It has diverged; use an earlier checkpoint."
             )

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import repeat
 
@@ -16,7 +16,10 @@ from halfstep.data.audio.sources import stream_utterance
 from halfstep.data.loader import prefetched
 from halfstep.errors import AudioError
 from halfstep.messages import counted, note, progress_bar, warn
-from halfstep.tasks.asr.longform import Window, Windowing, in_windows
+from halfstep.tasks.asr.longform import Window, Windowing, in_windows, loudness
+
+_SPARE_FRAMES = 4
+"""An encoder's padding can give a few more frames than the samples fill."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +58,9 @@ def read_chunks(utterance: Utterance, windowing: Windowing, channel: int | None)
 
     try:
         for window in in_windows(blocks(), windowing):
-            yield AudioChunk(utterance, window, (window.start * hop + len(window.samples)) / rate, source)
+            seconds = (window.start * hop + len(window.samples)) / rate
+            levels = loudness(window.samples, hop, len(window.samples) // hop + _SPARE_FRAMES)
+            yield AudioChunk(utterance, replace(window, levels=levels), seconds, source)
     except AudioError as error:
         # Without its traceback, the error keeps no samples alive.
         yield AudioChunk(utterance, AudioError(*error.args))

@@ -32,6 +32,12 @@ def replicas_of(network: AsrNetwork, device: torch.device, wanted: int) -> list[
     return [copy.deepcopy(network).to(torch.device("cuda", index)) for index in others[: wanted - 1]]
 
 
+def have_nan(tensors: Sequence[Tensor]) -> list[bool]:
+    """Reads a device only once for all the tensors. A maximum is NaN if any value is."""
+    peaks = [each.amax() if len(each) else each.new_zeros(()) for each in tensors]
+    return torch.stack(peaks).isnan().tolist() if peaks else []
+
+
 class Replicas:
     def __init__(self, networks: Sequence[AsrNetwork], dtype: torch.dtype) -> None:
         self.device, self._dtype = next(networks[0].parameters()).device, dtype
@@ -65,9 +71,9 @@ class Replicas:
         is_unbatched = self._dtype.itemsize == 2 and self.device.type == "cpu"
         batches = [[wave] for wave in waves] if is_unbatched else [waves]
         outputs = [frames for batch in batches for frames in _forward(network, batch, self._dtype, head)]
-        for index, frames in enumerate(outputs):
+        for index, has_nan in enumerate(have_nan(outputs) if self._dtype.itemsize == 2 else ()):
             # Only this clip is run again, so that it has no effect on the others.
-            if self._dtype.itemsize == 2 and frames.isnan().any():
+            if has_nan:
                 if self._overflow_warning.acquire(blocking=False):
                     warn(
                         "the model overflows in 16 bits. Where it does, it runs again in fp32; if that is "

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from halfstep.data.audio.decoders import Samples
-from halfstep.data.text.normalization import has_unspaced_script, is_punctuation, separates_words
+from halfstep.data.text.normalization import has_unspaced_script, separates_words
 from halfstep.data.text.vocabulary import Vocabulary
 from halfstep.tasks.asr.decoding import Hypothesis
 
@@ -100,7 +100,7 @@ def joined_words(words: Sequence[Word], after: Sequence[Word] = ()) -> str:
 
 def _last_spoken(tokens: list[int], first: int, last: int, vocabulary: Vocabulary) -> int:
     """Punctuation has no sound, and a model may emit it only when the next word begins."""
-    while last > first and all(map(is_punctuation, vocabulary.decode([tokens[last]]))):
+    while last > first and vocabulary.is_silent(tokens[last]):
         last -= 1
     return last
 

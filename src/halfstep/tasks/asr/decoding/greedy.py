@@ -1,7 +1,7 @@
 """Greedy decoding."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,10 @@ class GreedyCtcDecoder(Decoder):
         self._blank = blank
 
     def extend(self, hypotheses: Sequence[Hypothesis], frames: Tensor, layout: PackedLayout) -> None:
-        all_scores, all_classes = (np.split(each.cpu().numpy(), layout.starts[1:]) for each in frames.max(1))
+        # NumPy's argmax is vectorized and PyTorch's is not.
+        best = torch.from_numpy(frames.detach().numpy().argmax(1)) if frames.is_cpu else frames.argmax(1)
+        found = frames.gather(1, best[:, None])[:, 0], best
+        all_scores, all_classes = (np.split(each.cpu().numpy(), layout.starts[1:]) for each in found)
         for hypothesis, classes, scores in zip(hypotheses, all_classes, all_scores, strict=True):
             self._add_path(hypothesis, hypothesis.frames, classes, scores)
             hypothesis.frames += len(classes)
@@ -37,12 +40,18 @@ class GreedyCtcDecoder(Decoder):
         starts = np.flatnonzero(np.diff(classes, prepend=-1))
         bounds = first + np.append(starts, len(classes))
         runs = (classes[starts], bounds[:-1], bounds[1:], np.exp(np.maximum.reduceat(scores, starts)))
-        for token, start, end, probability in zip(*(column.tolist() for column in runs), strict=True):
-            if hypothesis.ends[-1:] == [start] and hypothesis.tokens[-1] == token:  # across two chunks
-                hypothesis.ends[-1] = end
-                hypothesis.probabilities[-1] = max(hypothesis.probabilities[-1], probability)
-            elif token != self._blank:
-                hypothesis.insert(len(hypothesis.tokens), token, start, end, probability)
+        is_new = runs[0] != self._blank
+        if len(starts) and hypothesis.ends[-1:] == [first] and hypothesis.tokens[-1] == classes[0]:
+            hypothesis.ends[-1], is_new[0] = int(bounds[1]), False  # one token across two chunks
+            hypothesis.probabilities[-1] = max(hypothesis.probabilities[-1], float(runs[3][0]))
+        columns: list[list[Any]] = [
+            hypothesis.tokens,
+            hypothesis.starts,
+            hypothesis.ends,
+            hypothesis.probabilities,
+        ]
+        for column, values in zip(columns, runs, strict=True):
+            column += values[is_new].tolist()
 
     def boundary(self, earlier: Tensor, later: Tensor, cut: int) -> int:
         """Two windows may emit a token at different frames, and a boundary between those would drop or
