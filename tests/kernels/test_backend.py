@@ -127,8 +127,7 @@ def run_every_operator():
     filtered_spectrum(torch.randn(99), torch.tensor([0, 9]), torch.ones(12), 16, 2, torch.rand(3, 9))
     separable = StridedConv(4, 4, True, False)
     initialize(separable, 0)
-    with torch.no_grad():
-        depthwise_stage(x.detach(), layout, stages[0], separable)
+    depthwise_stage(x.detach(), layout, stages[0], separable)[0].sum().backward()
     for form in (torch.float32, Bf16(), Int8()):
         prepack(torch.randn(64, 64, 3), None, form, 2)(torch.randn(21, 64))
 

@@ -58,6 +58,33 @@ def test_the_fused_kernel_equals_two_convolutions_of_each_utterance(build, lengt
     )
 
 
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=4),
+    st.sampled_from([1, 7, 16]),
+    st.sampled_from([1, 19]),
+    st.booleans(),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+)
+@example([700, 3, 170], 20, 33, False, torch.float32)  # several parts
+def test_separable_stages_and_their_gradients(build, lengths, bands, channels, causal, dtype):
+    torch.manual_seed(0)
+    stages = torch.nn.ModuleList(StridedConv(channels if n else 1, channels, n > 0, causal) for n in range(3))
+    layout, weights = PackedLayout(lengths), [*stages.parameters()]
+    for weight in weights:  # so simple that rounding switches no ReLU
+        weight.data = torch.randint(-1, 2, weight.shape) * (torch.rand(weight.shape) < 0.3) + 0.5 * (
+            weight.ndim == 1
+        )
+    x = torch.randint(-1, 2, (layout.frames, bands)).float()
+
+    def results(x, dtype):
+        out = subsampling.subsample(x, layout, stages.to(x.dtype), dtype)[0]
+        return [out, *torch.autograd.grad(out, weights, (torch.arange(out.numel()) % 5).view_as(out).to(out))]
+
+    assert_all_close(
+        results(x, dtype), results(x.double(), torch.float64), 1e-5 if dtype == torch.float32 else 0.02
+    )
+
+
 @pytest.mark.parametrize("neighbor", [1e6, torch.nan])
 def test_a_neighbor_changes_no_bit(build, neighbor):
     torch.manual_seed(0)

@@ -29,6 +29,9 @@ class SubsamplingStage(Protocol):
     def filters(self) -> tuple[Tensor, Tensor]:
         """The weight, [out, in, 3, 3], and the bias."""
 
+    def mix_channels(self, x: Tensor, gaps: Tensor | None) -> Tensor:
+        """Applies what follows a separable stage's depthwise convolution."""
+
     def __call__(self, x: Tensor, gaps: Tensor | None, dtype: torch.dtype) -> Tensor:
         """Maps [time, bands, channels] to half the time and bands, with zeros at the times in `gaps`."""
 

@@ -184,6 +184,8 @@ class Trial:
     """Takes the inputs and a dropout rate."""
     dtypes: Sequence[torch.dtype] = choices.DTYPES["triton"]
     """The types that the first arguments of the kernel's operations may have."""
+    is_mixed: bool = False
+    """Whether a first argument in fp32 can come with others in 16 bits, so that those need a check too."""
 
 
 TRIALS = {
@@ -191,11 +193,11 @@ TRIALS = {
     "triton/attention": Trial(partial(_attention, True)),
     "triton/convolution": Trial(_convolution),
     "triton/norm": Trial(_norm),
-    "triton/layer_norm": Trial(_layer_norm),
+    "triton/layer_norm": Trial(_layer_norm, is_mixed=True),
     "triton/dropout": Trial(_dropout),
     "triton/gating": Trial(_gating),
     "triton/rope": Trial(_rope),
-    "triton/subsampling": Trial(_subsampling),
+    "triton/subsampling": Trial(_subsampling, is_mixed=True),
     "triton/cross_entropy": Trial(_cross_entropy),
     "triton/ctc": Trial(_ctc, [torch.float32]),
     "triton/transducer": Trial(_transducer),
@@ -249,8 +251,9 @@ def fault_of(kernel: str, device: torch.device, dtype: torch.dtype) -> str:
         fast_fp32(device),
     ):
         try:
-            if not (error := largest_error(kernel, device, dtype)) <= TOLERANCES[dtype]:
-                return f"its results differ by {error:.1%}"
+            for each in TRIALS[kernel].dtypes if TRIALS[kernel].is_mixed else [dtype]:
+                if not (error := largest_error(kernel, device, each)) <= TOLERANCES[each]:
+                    return f"its results differ by {error:.1%}"
             is_slower = seconds(kernel, kernel, device, dtype) > seconds(kernel, "", device, dtype)
         except torch.OutOfMemoryError:
             raise

@@ -4,13 +4,11 @@ import torch
 from torch import Tensor
 
 from halfstep.kernels.cpu import native
-from halfstep.kernels.cpu.prepacked import _Bf16Weights, _Fp32Weights, _Int8Weights
+from halfstep.kernels.cpu.prepacked import _Fp32Weights
+from halfstep.kernels.cpu.tables import address, is_supported, matrix_fields
 from halfstep.kernels.decoding import DecoderWeights, FusedDecoder
 from halfstep.kernels.gating import FUNCTIONS
 from halfstep.kernels.prepacked import PrepackedWeights, WeightFormat, has_fast_int8
-
-_FORMATS = (_Fp32Weights, _Bf16Weights, _Int8Weights)
-"""They are in the order of the enum in decoding.c."""
 
 
 def prepack_for_decoding(weight: Tensor, bias: Tensor | None, form: WeightFormat) -> PrepackedWeights | None:
@@ -19,13 +17,12 @@ def prepack_for_decoding(weight: Tensor, bias: Tensor | None, form: WeightFormat
 
 def fuse_decoder(embedding: Tensor, weights: DecoderWeights) -> FusedDecoder | None:
     matrices = [each for block in weights.blocks for each in block.matrices if each]
-    x = torch.empty(0, dtype=torch.float32)
-    if not all(isinstance(each, _FORMATS) and each.suits(x) for each in (*matrices, weights.head)):
+    if not all(map(is_supported, (*matrices, weights.head))):
         return None
-    fields = [_address(weights.final_gain), _address(weights.final_bias), *_matrix(weights.head)]
+    fields = [address(weights.final_gain), address(weights.final_bias), *matrix_fields(weights.head)]
     for block in weights.blocks:
-        fields += map(_address, block.vectors)
-        fields += (field for matrix in block.matrices for field in _matrix(matrix))
+        fields += map(address, block.vectors)
+        fields += (field for matrix in block.matrices for field in matrix_fields(matrix))
     table, activation = torch.tensor(fields), list(FUNCTIONS).index(weights.activation)
 
     def step(tokens: list[int], positions: list[int], rope: Tensor, cache: Tensor) -> Tensor:
@@ -38,19 +35,3 @@ def fuse_decoder(embedding: Tensor, weights: DecoderWeights) -> FusedDecoder | N
         return logits[:, : weights.vocabulary]
 
     return step
-
-
-def _address(tensor: Tensor | None) -> int:
-    assert tensor is None or tensor.is_contiguous()
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _matrix(weights: PrepackedWeights | None) -> list[int]:
-    """Returns the fields of a `Matrix` in decoding.c."""
-    if weights is None:
-        return [0] * 9
-    own = vars(weights)
-    bias = own.get("offset") if weights.bias is None else weights.bias
-    addresses = map(_address, (own["panels"], bias, own.get("centres"), own.get("gains")))
-    sizes = (weights.inputs, weights.outputs, own.get("has_dot", 0), own.get("block", 0))
-    return [_FORMATS.index(type(weights)), *addresses, *sizes]

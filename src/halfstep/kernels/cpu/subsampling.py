@@ -22,11 +22,18 @@ def subsample(
     dtype: torch.dtype,
     project: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, PackedLayout] | None:
-    if len(stages) != 2 or stages[1].is_separable or not isinstance(layout, PackedLayout):
-        return None
-    # Winograd's sums magnify rounding errors, so this is in fp32 for bf16 too. It is as fast as bf16 matmuls.
     if x.dtype != torch.float32 or dtype not in (torch.float32, torch.bfloat16) or x.requires_grad:
         return None
+    if len(stages) < 2 or not isinstance(layout, PackedLayout):
+        return None
+    if stages[1].is_separable:
+        for number, stage in enumerate(stages[1:]):
+            x, layout = _depthwise(x, layout, None if number else stages[0], stage, dtype)
+            x = stage.mix_channels(x, None)
+        return project(x) if project else x, layout
+    if len(stages) > 2:
+        return None
+    # Winograd's sums magnify rounding errors, so this is in fp32 for bf16 too. It is as fast as bf16 matmuls.
     (second, bias), before = stages[1].filters, stages[0].axis.before
     out = PackedLayout(subsampled_sizes(layout.lengths, stages)[-1])
     tiles = out.strided(_TILE)
@@ -42,15 +49,24 @@ def subsample(
 def depthwise_stage(
     x: Tensor, layout: PackedLayout, first: SubsamplingStage | None, stage: SubsamplingStage
 ) -> tuple[Tensor, PackedLayout]:
+    return _depthwise(x, layout, first, stage, x.dtype)
+
+
+def _depthwise(
+    x: Tensor,
+    layout: PackedLayout,
+    first: SubsamplingStage | None,
+    stage: SubsamplingStage,
+    dtype: torch.dtype,
+) -> tuple[Tensor, PackedLayout]:
     stages = [first, stage] if first else [stage]
     out, bands = (
         PackedLayout(subsampled_sizes(layout.lengths, stages)[-1]),
         subsampled_sizes(x.shape[1], stages)[-1],
     )
     weights = (_taps_and_bias(first) if first else None, _taps_and_bias(stage))
-    return _depthwise_stage(
-        x.contiguous(), *weights, layout.offsets, out.offsets, out.frames, bands, stage.axis.before
-    ), out
+    settings = layout.offsets, out.offsets, out.frames, bands, stage.axis.before, dtype
+    return _DepthwiseStage.apply(x.contiguous(), *weights, settings), out
 
 
 def _taps_and_bias(stage: SubsamplingStage) -> Tensor:
@@ -72,13 +88,67 @@ def _depthwise_stage(
     frames: int,
     bands: int,
     before: int,
+    dtype: torch.dtype,
 ) -> Tensor:
-    out, sizes = (
-        x.new_empty(frames, bands, weights.shape[1]),
-        (offsets.shape[0] - 1, x.shape[1], weights.shape[1]),
+    out = x.new_empty(frames, bands, weights.shape[1], dtype=dtype)
+    sizes = offsets.shape[0] - 1, x.shape[1], weights.shape[1], before, 0
+    native.call(
+        "separable_subsampling", x, first, weights, out, None, None, offsets, out_offsets, *sizes, dtype
     )
-    native.call("separable_subsampling", x, first, weights, out, offsets, out_offsets, *sizes, before)
     return out
+
+
+@native.operator(
+    "x_grad",
+    flops=lambda grad, _, x, first, *__: 18 * grad.numel() * (2 if first is None else 10),
+    recomputed=lambda grad, _, x, first, *__: 18 * grad.numel() * (0 if first is None else 4),
+)
+def _depthwise_stage_backward(
+    grad: Tensor,
+    x_grad: Tensor | None,
+    x: Tensor,
+    first: Tensor | None,
+    weights: Tensor,
+    offsets: Tensor,
+    out_offsets: Tensor,
+    before: int,
+) -> Tensor:
+    """Returns the gradients of `first` and of `weights`."""
+    sums = weights.new_zeros(min(grad.shape[0] // 64 + 1, 16), 2, *weights.shape)
+    sizes = offsets.shape[0] - 1, x.shape[1], weights.shape[1], before, sums.shape[0]
+    native.call(
+        "separable_subsampling",
+        x,
+        first,
+        weights,
+        grad,
+        x_grad,
+        sums,
+        offsets,
+        out_offsets,
+        *sizes,
+        grad.dtype,
+    )
+    return sums.sum(0)
+
+
+class _DepthwiseStage(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, first: Tensor | None, weights: Tensor, settings: tuple[Any, ...]
+    ) -> Tensor:
+        ctx.save_for_backward(x, first, weights, *settings[:2])
+        ctx.before = settings[4]
+        return _depthwise_stage(x, first, weights, *settings)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, first, weights, offsets, out_offsets = ctx.saved_tensors
+        x_grad = torch.empty_like(x) if first is None else None
+        sums = _depthwise_stage_backward(
+            grad.contiguous(), x_grad, x, first, weights, offsets, out_offsets, ctx.before
+        )
+        return x_grad, None if first is None else sums[0], sums[1], None
 
 
 def _halved(size: Any, before: int) -> Any:

@@ -1,5 +1,7 @@
 """Conformer and FastConformer: attention and convolution between two feed-forward halves."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -9,6 +11,7 @@ from halfstep.kernels.dropout import dropout
 from halfstep.kernels.layer_norm import Branch
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.norm import Normed, activate
+from halfstep.kernels.streaming import LayerWeights, fuse_conformer
 from halfstep.models.conformer.config import ConformerConfig
 from halfstep.models.conformer.downsampling import Downsampling, downsampling_for, reduction_for
 from halfstep.models.conformer.local_attention import GlobalTokens, shifted_positions
@@ -144,6 +147,27 @@ class ConformerLayer(nn.Module):
             stream, x = self.second_norm(stream, self.conv(x, layout, rate, cache), dtype)
             return self.out_norm(stream, self.second_half(x, layout, rate), stream.dtype)[1]
 
+    def weights_for_stream(self, relative: RelativePositions | None) -> LayerWeights:
+        """A batch norm is folded into the depthwise convolution."""
+        conv, inner = self.conv, self.conv.norm
+        bias = torch.zeros_like(inner.bias) if conv.depthwise.bias is None else conv.depthwise.bias
+        taps = torch.cat([conv.depthwise.weight[:, 0].T, bias[None]])
+        if isinstance(inner, BatchNorm):
+            taps[-1] -= inner.running_mean
+            taps *= (inner.running_var + inner.eps).rsqrt()
+        if not isinstance(inner, LayerNorm):
+            taps *= inner.weight
+            taps[-1] += inner.bias
+        norms = [self.first_norm, self.attention_norm, self.conv_norm, inner, self.second_norm, self.out_norm]
+        vectors = [
+            each if isinstance(norm, LayerNorm) else None
+            for norm in norms
+            for each in (norm.weight, norm.bias)
+        ]
+        first, second = ((half.expand, half.out) for half in (self.first_half, self.second_half))
+        layers = (*first, self.attention, self.attention.out, conv.expand, conv.out, *second)
+        return LayerWeights(vectors, relative, taps, [each.prepacked for each in layers])
+
     def flops(self, layout: PackedLayout, is_relative: bool, context: AttentionContext | None = None) -> int:
         halves = [part for half in (self.first_half, self.second_half) for part in (half.expand, half.out)]
         by_frame = [*halves, self.attention.out, self.conv.expand, self.conv.depthwise, self.conv.out]
@@ -220,29 +244,42 @@ class ConformerEncoder(Encoder):
         return [context.chunk for context, _ in self.config.contexts] if self.config.is_cache_aware else []
 
     def stream(self, context: int, dtype: torch.dtype) -> EncoderStream:
-        config, (limits, _), caches, position = (
-            self.config,
-            self.config.contexts[context],
-            list[LayerCache](),
-            0,
-        )
+        config, (limits, _), position = self.config, self.config.contexts[context], 0
+        through_layers: Callable[[Tensor], Tensor] | None = None
 
         def run(features: Tensor, frames: slice) -> Tensor:
-            nonlocal position
+            nonlocal position, through_layers
             x = self.subsampling(features, PackedLayout([len(features)], features.device), dtype)[0][frames]
-            x, layout = x * config.width**0.5 if config.scale_input else x, PackedLayout([len(x)], x.device)
+            x = x * config.width**0.5 if config.scale_input else x
             if config.positions == "absolute":
                 x = x + sinusoids(torch.arange(position, position + len(x)).to(x), config.width)
-            if not caches:
-                reach = (limits.left or 0) + limits.chunk
-                distances = sinusoids(torch.arange(reach - 1, -reach, -1).to(x), config.width)
-                for layer in self.layers:
-                    relative = self._relative(layer, distances) if config.positions == "relative" else None
-                    caches.append(LayerCache(limits, config.heads, config.kernel, relative))
+            through_layers = through_layers or self._stream_layers(x, limits, dtype)
+            x, position = through_layers(x), position + len(x)
+            return x.to(dtype) if self.project is None else self.project(x.to(dtype))
+
+        return run
+
+    def _stream_layers(
+        self, like: Tensor, limits: AttentionContext, dtype: torch.dtype
+    ) -> Callable[[Tensor], Tensor]:
+        config, reach = self.config, (limits.left or 0) + limits.chunk
+        distances = sinusoids(torch.arange(reach - 1, -reach, -1).to(like), config.width)
+        relatives = [
+            self._relative(each, distances) if config.positions == "relative" else None
+            for each in self.layers
+        ]
+        weights = [layer.weights_for_stream(each) for layer, each in zip(self.layers, relatives, strict=True)]
+        if fused := fuse_conformer(
+            like.to(dtype), weights, config.heads, limits, self.layers[0].out_norm.eps
+        ):
+            return fused
+        caches = [LayerCache(limits, config.heads, config.kernel, each) for each in relatives]
+
+        def run(x: Tensor) -> Tensor:
+            layout = PackedLayout([len(x)], x.device)
             for layer, cache in zip(self.layers, caches, strict=True):
                 x = layer(x, layout, None, dtype, cache=cache)
-            position += len(x)
-            return x.to(dtype) if self.project is None else self.project(x.to(dtype))
+            return x
 
         return run
 

@@ -44,7 +44,10 @@ class StridedConv(Prepackable):
             return first_convolution(x, *self.filters, self.axis, gaps, dtype)
         if self.pointwise is None:
             return convolution_relu(x, *self.filters, self.axis, self.axis, gaps, dtype)
-        x = strided_depthwise_convolution(x, *self.filters, self.axis)
+        return self.mix_channels(strided_depthwise_convolution(x, *self.filters, self.axis), gaps)
+
+    def mix_channels(self, x: Tensor, gaps: Tensor | None) -> Tensor:
+        assert self.pointwise
         mixed = linear(x.flatten(0, 1), self.pointwise.weight.flatten(1), self.pointwise.bias)
         return masked_relu_(mixed.view_as(x), gaps)
 

@@ -7,6 +7,7 @@ import pytest
 import soundfile
 import soxr
 import torch
+from helpers import relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from nemo_recordings import SHARED, RecordedModel, needs_shared
@@ -16,6 +17,7 @@ import halfstep
 from halfstep.data.audio.manifest import read_manifests
 from halfstep.data.text.vocabulary import Vocabulary
 from halfstep.errors import UserError
+from halfstep.kernels.prepacked import has_fast_int8
 from halfstep.tasks.asr.streaming.frames import CachedFrames
 from halfstep.tasks.asr.timestamps import joined_words
 
@@ -81,6 +83,32 @@ def test_each_latency_gives_nemos_offline_frames_and_text(name):
 def test_a_cache_gives_the_offline_words_and_times_however_the_audio_is_cut(cache_aware, length, cuts):
     [offline] = cache_aware.transcribe([SPEECH[:length]])
     assert streamed(cache_aware, SPEECH[:length], cuts) == offline.words
+
+
+@pytest.mark.skipif(not has_fast_int8(), reason="the kernel needs AVX2")
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        {"conv_norm": "batch", "bias": False},
+        {"positions": "absolute", "conv_norm": "fused_batch", "kernel": 1},
+    ],
+)
+def test_all_layers_in_one_kernel_give_the_offline_frames(tmp_path, variant, precision, monkeypatch):
+    encoder = CACHE_AWARE | {"width": 72, "heads": 3} | variant
+    save_random(tmp_path / "model", "ctc", features={"normalize": "none"}, encoder=encoder)
+    network, wave = halfstep.load(tmp_path / "model", precision=precision).network, np.tile(SPEECH, 4)
+    monkeypatch.setattr("halfstep.models.conformer.model.LayerCache", None)
+    with torch.no_grad():
+        features, layout = network.features.packed([torch.from_numpy(wave)])
+        expected, stream = (
+            network.encode(features, layout, torch.float32)[0],
+            network.encoder.stream(0, torch.float32),
+        )
+        assert len(expected) > 100
+        found = torch.cat([stream(features, slice(*each)) for each in pairwise([0, 4, 8, 84, 88, None])])
+    assert relative_error(found, expected) < (1e-5 if precision == "fp32" else 0.03)
 
 
 @pytest.fixture

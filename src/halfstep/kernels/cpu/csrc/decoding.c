@@ -2,29 +2,12 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "layers.h"
 #include "tasks.h"
-#include "vector.h"
 
-int panel_product(const float *x, float *panels, const float *bias, float *out, int64_t rows, int64_t outputs,
-                  int64_t inputs, int64_t row_step, int64_t activation);
-int bf16_matmul(const float *x, const int32_t *panels, const float *bias, float *out, int64_t rows, int64_t inputs,
-                int64_t outputs, int64_t taps, int64_t stride, int64_t activation, int64_t has_dot);
-int int8_matmul(const float *x, const int32_t *panels, const float *bias, float *out, int64_t rows, int64_t inputs,
-                int64_t outputs, int64_t taps, int64_t stride, int64_t activation, int64_t has_dot, int64_t block,
-                const float *centres, const float *gains);
 int gate(const void *x, const void *factor, void *out, void *x_grad, void *factor_grad, int64_t count, int64_t curve,
          int64_t bf16);
 
-enum { FP32, BF16, INT8 };
-
-// Python writes these as a table of 64-bit fields.
-typedef struct { const float *gain, *bias; } Norm;  // RMSNorm if there is no bias
-typedef struct {
-    int64_t format;
-    void *panels;
-    const float *bias, *centres, *gains;
-    int64_t inputs, outputs, has_dot, block;
-} Matrix;
 typedef struct {
     Norm attention_norm, feed_forward_norm;
     const float *query_gain, *key_gain;
@@ -35,28 +18,6 @@ typedef struct {
     Matrix head;
     Block blocks[];
 } Decoder;
-
-static int multiply(const Matrix *m, const float *x, float *out, int64_t rows) {
-    if (m->format == FP32) return panel_product(x, m->panels, m->bias, out, rows, m->outputs, m->inputs, m->inputs, 0);
-    if (m->format == BF16) return bf16_matmul(x, m->panels, m->bias, out, rows, m->inputs, m->outputs, 1, 1, 0, m->has_dot);
-    return int8_matmul(x, m->panels, m->bias, out, rows, m->inputs, m->outputs, 1, 1, 0, m->has_dot, m->block,
-                       m->centres, m->gains);
-}
-
-static void normalize(Norm norm, const float *x, float *out, int64_t width, float eps) {
-    vec sum = splat(0), squares = splat(0);
-    if (norm.bias) FOR_VECTORS(i, count, 0, width, sum += load(x, i, count, false););
-    const float mean = sum_of(sum) / width;
-    FOR_VECTORS(i, count, 0, width,
-        const vec centred = first_lanes(count, load(x, i, count, false) - mean, 0);
-        squares += centred * centred;
-    );
-    const float scale = 1 / sqrtf(sum_of(squares) / width + eps);
-    FOR_VECTORS(i, count, 0, width,
-        const vec scaled = (load(x, i, count, false) - mean) * scale * load(norm.gain, i, count, false);
-        store(out, i, count, false, norm.bias ? scaled + load(norm.bias, i, count, false) : scaled);
-    );
-}
 
 // Adds the branch in `x` to the stream, and replaces it with the stream's norm.
 static void add_and_norm(Norm norm, float *stream, float *x, int64_t rows, int64_t width, float eps) {
@@ -151,18 +112,18 @@ EXPORT int decode(const Decoder *decoder, const int64_t *inputs, const void *emb
         const Attention job = {a, b, cache, cache + cached, rope, positions,
                                rows, groups, heads / groups, size, pairs, capacity, window};
         add_and_norm(block->attention_norm, stream, x, rows, width, eps);
-        failed |= multiply(&block->qkv, x, a, rows);
+        failed |= multiply(&block->qkv, x, a, rows, NO_ACTIVATION);
         extend_cache(job, block, eps);
         failed |= run_tasks(attention_task, &job, rows * heads, capacity * sizeof(float));
-        failed |= multiply(&block->attention_out, b, x, rows);
+        failed |= multiply(&block->attention_out, b, x, rows, NO_ACTIVATION);
         add_and_norm(block->feed_forward_norm, stream, x, rows, width, eps);
-        failed |= multiply(&block->expand, x, a, rows);
-        if (block->factor.panels) failed |= multiply(&block->factor, x, b, rows);
+        failed |= multiply(&block->expand, x, a, rows, NO_ACTIVATION);
+        if (block->factor.panels) failed |= multiply(&block->factor, x, b, rows, NO_ACTIVATION);
         failed |= gate(a, block->factor.panels ? b : NULL, a, NULL, NULL, rows * inner, curve, false);
-        failed |= multiply(&block->feed_forward_out, a, x, rows);
+        failed |= multiply(&block->feed_forward_out, a, x, rows, NO_ACTIVATION);
     }
     add_and_norm(decoder->norm, stream, x, rows, width, eps);
-    failed |= multiply(&decoder->head, x, logits, rows);
+    failed |= multiply(&decoder->head, x, logits, rows, NO_ACTIVATION);
     free(stream);
     return failed;
 }
