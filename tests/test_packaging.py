@@ -35,6 +35,7 @@ def test_the_source_imports_only_what_a_user_installs():
         for name in ([node.module] if isinstance(node, ast.ImportFrom) else [n.name for n in node.names])
     } - {"halfstep", "_typeshed", "pydantic_core", *sys.stdlib_module_names}
     assert "torch" in imported
+    imported.remove("triton")  # PyTorch's CUDA builds bring the version that they need, and others need none
     assert {module for module in imported if not names(providers.get(module, [module])) & declared} == set()
 
 

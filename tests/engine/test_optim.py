@@ -111,3 +111,24 @@ def test_every_option_reaches_pytorchs_optimizers(name, reference, options):
         for optimizer in optimizers:
             optimizer.step()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_muon_equals_pytorchs_on_the_layers_matrices_and_adamw_on_the_rest():
+    torch.manual_seed(0)
+    shapes = [(12, 20), (12, 20), (30, 8), (6, 4, 3), (6, 1, 5), (7,), (9, 12)]
+    ours = [torch.zeros(shape, requires_grad=True) for shape in shapes]
+    theirs = [torch.zeros(shape).flatten(min(len(shape) - 1, 1)).requires_grad_() for shape in shapes]
+    options = {"lr": 0.1, "weight_decay": 0.3}
+    optimizers = [
+        build_optimizer(OptimizerConfig(name="muon", **options), ours, in_layers=ours[:-1]),
+        torch.optim.Muon(theirs[:4], **options, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(theirs[4:], **options),
+    ]
+    for _ in range(3):
+        for own, other in zip(ours, theirs, strict=True):
+            own.grad = torch.randn_like(own)
+            other.grad = own.grad.view_as(other).clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for own, other in zip(ours, theirs, strict=True):  # PyTorch's iterates in bf16
+        assert (own.view_as(other) - other).norm() < 0.04 * other.norm()

@@ -44,7 +44,8 @@ def learning(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "optimizer", ["{name: adamw}", "{name: novograd}", "{name: sgd, momentum: 0.9, lr: 0.001}"]
+    "optimizer",
+    ["{name: adamw}", "{name: novograd}", "{name: muon}", "{name: sgd, momentum: 0.9, lr: 0.001}"],
 )
 @pytest.mark.parametrize("step", [2, 6, 8])
 def test_a_crashed_run_resumes_as_if_unbroken(train, interrupted, optimizer, step):

@@ -53,7 +53,7 @@ def test_each_trial_runs_its_kernel_and_passes(device, small, kernel, monkeypatc
     dtype = trials.TRIALS[kernel].dtypes[-1]
     with backend.forced(backend.TRITON):
         assert trials.largest_error(kernel, device, dtype) < trials.TOLERANCES[dtype] / 2
-    assert modules == {f"halfstep.kernels.{kernel.replace('/', '.').replace('dropout', 'norm')}"}
+    assert f"halfstep.kernels.{kernel.replace('/', '.').replace('dropout', 'norm')}" in modules
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def test_step(gpu, tiny, family, precision):
 RUNS = {
     "quartznet": ("fp16", ["model.encoder.blocks.1.dropout=0.1"]),
     "conformer": ("bf16", ["model.encoder.attention_dropout=0.1", "model.loss_per=utterance_token"]),
-    "transducer": ("bf16", ["model.transducer.joint_dropout=0.1"]),
+    "transducer": ("bf16", ["model.transducer.predictor_dropout=0.1"]),
     "wav2vec2": ("fp32", []),
     "pretraining": ("bf16", ["objective.channel_masks={share: 0.2, length: 2}"]),
     "punctuation": ("fp16", ["model.encoder.dropout=0.1"]),
@@ -125,7 +125,7 @@ def test_a_gates_gradient_is_summed_exactly(gpu):
 
 MISUSES = {
     "one device": (PackedLayout, "on_device", lambda self, array: torch.from_numpy(array)),
-    "to a CPU kernel|to numpy": (backend, "BACKENDS", {"cpu": lambda x: True}),
+    "to a CPU kernel|to numpy": (backend, "BACKENDS", {"cpu": lambda x, module: True}),
     "'cuda' generator": (torch, "zeros_like", lambda x: x.clone().normal_(generator=torch.Generator())),
     "can't convert": (PackedLayout, "counts", lambda self, x: x.numpy()),
     "before it has arrived": (PackedLayout, "counts", lambda self, x: x.to("cpu", non_blocking=True)),

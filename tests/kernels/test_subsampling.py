@@ -120,6 +120,7 @@ def test_a_batch_too_large_for_one_image_is_convolved_in_parts(monkeypatch):
     expected, expected_layout = subsampling.subsample(x, layout, stages, x.dtype)
     stages[0].register_forward_hook(lambda _, __, out: sizes.append(out.numel()))
     monkeypatch.setattr(subsampling, "_MOST_VALUES", 400)
-    found, found_layout = subsampling.subsample(x, layout, stages, x.dtype)
+    with backend.forced(backend.REFERENCE):
+        found, found_layout = subsampling.subsample(x, layout, stages, x.dtype)
     assert_all_close([found], [expected], 1e-6)
     assert list(found_layout.lengths) == list(expected_layout.lengths) and len(sizes) > 2 and max(sizes) < 800

@@ -94,6 +94,11 @@ def counted(monkeypatch):
         )
         return out.T
 
+    def direct_gated(x, weight, bias, layout, axis):
+        return direct_convolve(
+            torch.nn.functional.glu(x), weight, layout, stride=1, dilation=1, lookahead=None
+        )
+
     def count(forward, clips):
         counter = FlopCounterMode(
             display=False, custom_mapping={torch.ops.aten.convolution_backward: convolution_backward}
@@ -105,6 +110,7 @@ def counted(monkeypatch):
             counter,
         ):
             patch.setattr("halfstep.nn.weights.convolve", direct_convolve)
+            patch.setattr("halfstep.nn.weights.gated_depthwise_convolution", direct_gated)
             for clip in clips:
                 forward(clip, Layout(), torch.float32)[0].sum().backward()
         return counter.get_total_flops()

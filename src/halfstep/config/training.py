@@ -48,7 +48,7 @@ class OptimizerConfig(Section):
     decay_vectors: bool = True
     """Whether weight decay also applies to biases and normalization weights."""
     betas: tuple[Beta, Beta] | None = None
-    """The defaults are (0.95, 0.98) for Novograd and (0.9, 0.999) for Adam and AdamW."""
+    """The defaults are (0.95, 0.98) for Novograd and (0.9, 0.999) for the others."""
     eps: NonNegativeFloat = 1e-8
     """The term that Novograd, Adam and AdamW add to the denominator."""
     amsgrad: bool = False

@@ -48,6 +48,8 @@ class Progress:
     fingerprints: dict[str, str] = field(default_factory=dict)
     kernels: dict[str, bool] = field(default_factory=dict)
     """Whether the run uses each of the GPU's kernels."""
+    hashes_dropout: bool = True
+    """It is false in a run that began with checkpoints of format 1 or 2, which so keeps its masks."""
 
 
 _PROGRESS = TypeAdapter(Progress)
@@ -74,6 +76,7 @@ def _read_progress_file(folder: Path) -> tuple[Progress, dict[str, int]]:
         ):
             has_no_checksum = version in (1, 2) and len(content) == 3
             if has_no_checksum or content.get("checksum") == _own_checksum(content):
+                values = {"hashes_dropout": version > 2} | values
                 with suppress(TypeError, ValidationError):
                     return _PROGRESS.validate_python(vars(Progress(**values))), checksums
         case {"format_version": int(version), "checksum": checksum} if checksum == _own_checksum(content):

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -62,6 +62,8 @@ class Muon(torch.optim.AdamW):
     """
 
     MOMENTUM = 0.95
+    on_whole: Callable[[Callable[[Tensor], Tensor], Tensor, Tensor], Tensor] | None = None
+    """For sharded weights, it applies a function to the whole of the update that a weight has a shard of."""
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -72,13 +74,17 @@ class Muon(torch.optim.AdamW):
         finally:
             self.param_groups = groups
         for group in filter(lambda group: group.get("is_orthogonalized"), groups):
-            by_shape = defaultdict(list)
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                by_shape[weight.shape].append(weight)
-            for shape, weights in by_shape.items():
-                together = max(_MOST_STACKED // shape.numel(), 1)
-                for first in range(0, len(weights), together):
-                    self._update(weights[first : first + together], group["lr"], group["weight_decay"])
+            for weights in self._alike([weight for weight in group["params"] if weight.grad is not None]):
+                self._update(weights, group["lr"], group["weight_decay"])
+
+    def _alike(self, weights: list[Tensor]) -> Iterator[list[Tensor]]:
+        """Groups the weights that can be stacked. Shards go one by one, in every process alike."""
+        by_shape = defaultdict(list)
+        for weight in weights:
+            by_shape[id(weight) if self.on_whole else weight.shape].append(weight)
+        for alike in by_shape.values():
+            together = max(_MOST_STACKED // max(alike[0].numel(), 1), 1)
+            yield from (alike[first : first + together] for first in range(0, len(alike), together))
 
     def _update(self, weights: list[Tensor], lr: float, decay: float) -> None:
         for weight in weights:
@@ -87,16 +93,21 @@ class Muon(torch.optim.AdamW):
         grads: list[Any] = [weight.grad for weight in weights]
         momenta = [self.state[weight]["momentum"] for weight in weights]
         torch._foreach_lerp_(momenta, grads, 1 - self.MOMENTUM)
-        updates = orthogonalized(torch.stack(torch._foreach_lerp(grads, momenta, self.MOMENTUM)).flatten(2))
+        updates = torch.stack(torch._foreach_lerp(grads, momenta, self.MOMENTUM))
+        updates = self.on_whole(_direction, weights[0], updates) if self.on_whole else _direction(updates)
         torch._foreach_mul_(weights, 1 - lr * decay)
-        rate = lr * 0.2 * math.sqrt(max(updates.shape[1:]))
-        torch._foreach_add_(weights, updates.reshape(-1, *weights[0].shape).unbind(), alpha=-rate)
+        torch._foreach_add_(weights, updates.unbind(), alpha=-lr)
 
 
-def orthogonalized(matrices: Tensor) -> Tensor:
+def _direction(updates: Tensor) -> Tensor:
+    matrices = _orthogonalized(updates.flatten(2))
+    return (matrices * (0.2 * math.sqrt(max(matrices.shape[1:])))).reshape(updates.shape)
+
+
+def _orthogonalized(matrices: Tensor) -> Tensor:
     """Moves the singular values of [count, rows, columns] near 1, by five Newton-Schulz iterations."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalized(matrices.mT).mT
+        return _orthogonalized(matrices.mT).mT
     x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp_min(1e-7)
     with fast_fp32(x.device):
         for _ in range(5):

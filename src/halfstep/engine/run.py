@@ -21,6 +21,7 @@ from halfstep.engine.steps import Steps
 from halfstep.errors import UserError
 from halfstep.files import Source
 from halfstep.kernels.devices import device_name
+from halfstep.kernels.dropout import hashed_masks
 from halfstep.messages import counted, say
 from halfstep.observe.logger import RunLogger
 from halfstep.observe.metrics import last_scores
@@ -93,7 +94,7 @@ def _run_loop(
     prepared: PreparedRun, folder: RunFolder, progress: Progress, world: World, began: float
 ) -> bool:
     task, run_plan, config = prepared.task, prepared.run_plan, prepared.run_plan.config
-    with prepared.placed(world, progress.kernels) as world:
+    with prepared.placed(world, progress.kernels) as world, hashed_masks(progress.hashes_dropout):
         parameters, trainer = count_parameters(task.model), prepared.trainer(world, prepared.precision)
         trainer.restore(prepared.optimizer, progress.loss_scale)
         prepared.optimizer, prepared.values = {}, None

@@ -32,11 +32,12 @@ from halfstep.formats.tensors import write_tensors
 from halfstep.kernels.devices import fast_fp32, wait_for
 from halfstep.messages import listed
 from halfstep.nn.compiling import begin_micro_batch, compile_layers
-from halfstep.nn.freezing import freeze_statistics, layer_weight_names, matches
+from halfstep.nn.freezing import freeze_statistics, matches
 from halfstep.nn.frozen import A, B, frozen_matmuls
 from halfstep.nn.norms import BatchNorm, take_statistics, update_running_statistics
 from halfstep.nn.parallel import parallel_plan_of
 from halfstep.nn.recompute import recompute_layers
+from halfstep.nn.weights import LayerStack
 from halfstep.observe.record import Example
 from halfstep.phases import phase
 
@@ -104,7 +105,6 @@ class Trainer(Generic[Batch]):
         self.base, task.val_dtype = base, precision.dtype if config.trainer.val_in_precision else None
         if base:
             base.pack(self.model, world, precision.weight_dtype)
-        self._layer_weights = layer_weight_names(self.model)
         self.norms = [module for module in self.model.modules() if isinstance(module, BatchNorm)]
         filler = common_batch(task.train, world) if world.size > 1 else None
         self.weights, self.runner = self._set_up_model(filler)
@@ -114,7 +114,12 @@ class Trainer(Generic[Batch]):
                 key = config.spelling("trainer.recompute")
                 raise UserError(f"--compile does not work with {key} for this model. Leave one of them out.")
             compile_layers(self.model)
-        in_layers = (weight for name, weight in self.weights.items() if name in self._layer_weights)
+        stacks = tuple(
+            f"{name}."
+            for name, each in self.model.named_modules()
+            if isinstance(each, LayerStack | PipelineStage)
+        )
+        in_layers = (weight for name, weight in self.weights.items() if name.startswith(stacks))
         self.optimizer = build_optimizer(config.optimizer, self.weights.values(), in_layers)
         self.loss_scale = LossScale.for_precision(precision, config.trainer)
         self.ema = MovingAverage(self.weights, config.trainer.ema) if config.trainer.ema else None

@@ -171,7 +171,8 @@ def convolution_relu(
 
 def masked_relu_(x: Tensor, gaps: Tensor | None) -> Tensor:
     """Applies ReLU and zeroes the times in `gaps`, in place."""
-    return _MaskedRelu.apply(x, gaps) if x.requires_grad else _masked_relu_(x, gaps)
+    is_trained = x.requires_grad and not torch.compiler.is_compiling()
+    return _MaskedRelu.apply(x, gaps) if is_trained else _masked_relu_(x, gaps)
 
 
 def _masked_relu_(x: Tensor, gaps: Tensor | None) -> Tensor:

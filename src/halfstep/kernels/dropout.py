@@ -1,10 +1,26 @@
 """Dropout. It uses only PyTorch's generators, which the engine seeds for each micro-batch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from halfstep.kernels.backend import operation
+
+_is_hashed = True
+
+
+@contextmanager
+def hashed_masks(is_hashed: bool) -> Iterator[None]:
+    """Without them, `dropout` on a CPU draws the masks of runs with checkpoints of format 1 or 2."""
+    global _is_hashed
+    previous, _is_hashed = _is_hashed, is_hashed
+    try:
+        yield
+    finally:
+        _is_hashed = previous
 
 
 def draw_seed(rate: float) -> int:
@@ -13,12 +29,16 @@ def draw_seed(rate: float) -> int:
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    return masked(x, rate) if rate else x
+    return (masked if _is_hashed or not x.is_cpu else _drawn)(x, rate) if rate else x
 
 
 @operation("cpu", "triton")
 def masked(x: Tensor, rate: float) -> Tensor:
     """Applies dropout to a tensor of two or more dimensions, at a rate above 0."""
+    return _drawn(x, rate)
+
+
+def _drawn(x: Tensor, rate: float) -> Tensor:
     if not x.is_cpu or torch.compiler.is_compiling():
         return F.dropout(x, rate)
     # The CPU's generator is serial and slow, so each 64-bit random number masks four values.

@@ -15,6 +15,9 @@ def filtered_spectrum(
     """Returns |FFT|^power of the windows at `starts`, times [bands, bins] filters, as [frames, bands]."""
     # cuFFT makes a plan for each number of frames.
     frames = signal.unfold(0, len(window), 1)[F.pad(starts, (0, round_size(len(starts)) - len(starts)))]
-    spectrum = torch.fft.rfft(frames * window, fft_size)[: len(starts)]
+    padded = frames.new_empty(len(frames), fft_size)  # or the FFT would copy the frames to pad them
+    torch.mul(frames, window, out=padded[:, : len(window)])
+    padded[:, len(window) :] = 0
+    spectrum = torch.fft.rfft(padded)[: len(starts)]
     squares = torch.addcmul(spectrum.real.square(), spectrum.imag, spectrum.imag)
     return (squares if power == 2 else squares.pow(power / 2)) @ filters.T

@@ -75,9 +75,3 @@ def backward_share(model: nn.Module) -> float:
         if ".lora." in name and weight.requires_grad
     )
     return (work + 3 * adapters) / (2 * sum(part.weight.numel() for part in parts))
-
-
-def layer_weight_names(model: nn.Module) -> set[str]:
-    """Returns the names of the weights in the model's repeated layers."""
-    stacks = ((name, module) for name, module in model.named_modules() if isinstance(module, LayerStack))
-    return {name for prefix, stack in stacks for name, _ in stack.named_parameters(prefix)}

@@ -1,4 +1,4 @@
-# The an4 recipe with stronger augmentation and three times the steps; about 20 minutes on 2 cores.
+# The an4 recipe with Muon and stronger augmentation; about 8 minutes on 2 cores.
 name: an4-best
 task: ctc
 model:
@@ -19,6 +19,6 @@ data:
 augment:
   masks: {freq_masks: 2, freq_width: 10, time_masks: 3, time_width: 0.05}
   speed: {min_stretch: 0.8, max_stretch: 1.2, choices: 9}
-optimizer: {name: adamw, lr: 0.005, weight_decay: 0.1, betas: [0.9, 0.98]}
+optimizer: {name: muon, lr: 0.004, weight_decay: 0.1, betas: [0.9, 0.98]}
 schedule: {name: cosine, warmup_steps: 200}
-trainer: {max_steps: 10800, val_every_steps: 1200, clip_norm: 5}
+trainer: {max_steps: 4200, val_every_steps: 700, clip_norm: 5}

@@ -1,4 +1,4 @@
-# A small character-level GPT for a text such as Tiny Shakespeare; about 2 minutes on 2 cores.
+# A small character-level GPT for a text such as Tiny Shakespeare; about 3 minutes on 2 cores.
 name: shakespeare
 task: language
 default_tokenizer: characters
@@ -16,6 +16,6 @@ model:
 data:
   train: {batch_size: 12}
   split: [9, 1, 0]
-optimizer: {name: adamw, lr: 0.002, betas: [0.9, 0.99], weight_decay: 0.1}
+optimizer: {name: muon, lr: 0.004, betas: [0.9, 0.99], weight_decay: 0.1}
 schedule: {name: linear, warmup_steps: 100, hold_ratio: 0.4}
 trainer: {max_steps: 2000, val_every_steps: 500, clip_norm: 1}

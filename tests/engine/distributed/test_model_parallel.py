@@ -65,6 +65,7 @@ KINDS = {
         MAIN,
     ),
     "modern": (MODERN, FEW, ["pipeline 4", "FSDP 4"]),
+    "muon": ([*MODERN, "optimizer.name=muon"], FEW, ["pipeline 2", "tensor 2, FSDP 2", "FSDP 4", "data 2"]),
     "inner dropout": (INNER_DROPOUT, FEW, ["pipeline 2", "tensor 2"]),
     "odd lengths": (["data.length=7", *INNER_DROPOUT], FEW, ["sequence 2"]),
     "fp16": (["trainer.loss_scale=4e6"], dict(max_steps=1, precision="fp16"), ["tensor 2", "FSDP 2"]),

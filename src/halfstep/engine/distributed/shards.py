@@ -117,3 +117,17 @@ def gather(placement: Placement, local: Tensor | None, dtype: torch.dtype, world
             dist.recv(received := torch.empty(part.shape, dtype=dtype), rank, world.cpu_group)
             part.copy_(received)
     return whole
+
+
+def apply_to_whole(
+    function: Callable[[Tensor], Tensor], placement: Placement, local: Tensor, world: World
+) -> Tensor:
+    """Returns this process's shard of the function of the unsharded tensor, which each holder computes."""
+    whole, result = local.new_zeros(placement.shape), torch.empty_like(local)
+    part = whole[placement.region(world.coordinate)]
+    part.copy_(_unpadded(local, part))
+    for axis in ("fsdp", "tp")[: 1 + (placement.tp_dim is not None)]:
+        if getattr(placement.mesh, axis) > 1:
+            dist.all_reduce(whole, group=world.groups[axis])
+    take_shard(function(whole), placement, world.coordinate, result)
+    return result

@@ -14,8 +14,9 @@ from halfstep.data.loader import Batch
 from halfstep.engine.checkpoints import OPTIMIZER
 from halfstep.engine.distributed.model_parallel import ShardedModel, WeightSource
 from halfstep.engine.distributed.pipeline import Pipeline
-from halfstep.engine.distributed.shards import gather, scatter
+from halfstep.engine.distributed.shards import apply_to_whole, gather, scatter
 from halfstep.engine.distributed.world import World
+from halfstep.engine.optim import Muon
 from halfstep.engine.precision import Precision, first_overflow
 from halfstep.engine.task import ModelParallelTask, Score, Task
 from halfstep.engine.trainer import Trainer
@@ -52,6 +53,16 @@ class ModelParallelTrainer(Trainer[Batch]):
         self.flops_share = self.sharded.flops_share
         is_primary = [self.sharded.placements[name].is_primary(world.coordinate) for name in self.weights]
         self._counts = torch.tensor(is_primary, dtype=precision.weight_dtype, device=world.device)
+        if isinstance(self.optimizer, Muon) and world.mesh.tp * world.mesh.fsdp > 1:
+            self._placements = {
+                weight: self.sharded.placements[name] for name, weight in self.weights.items()
+            }
+            self.optimizer.on_whole = self._on_whole
+
+    def _on_whole(self, function: Callable[[Tensor], Tensor], weight: Tensor, stacked: Tensor) -> Tensor:
+        return apply_to_whole(
+            lambda whole: function(whole[None])[0], self._placements[weight], stacked[0], self.world
+        )[None]
 
     def _set_up_model(self, filler: Batch | None) -> tuple[dict[str, Tensor], Pipeline[Batch]]:
         trained = {name: local for name, local in self.sharded.local_weights.items() if local.requires_grad}
@@ -109,11 +120,9 @@ class ModelParallelTrainer(Trainer[Batch]):
         is_sent = self.world.rank % (self.world.size // self.world.mesh.pp) == 0  # once for each stage
         shares = self.world.gather(scalars if is_sent else {})
         yield from {key: tensor for share in shares for key, tensor in share.items()}.items()
-        parts = self.world.from_first(lambda: sorted({k.rpartition(":")[2] for k in own.keys() - scalars}))
-        for name, placement in self.sharded.placements.items():
-            for part in parts if placement.is_trained else []:
-                key = f"{name}:{part}"
-                yield key, gather(placement, own.get(key), self.sharded.dtype, self.world)
+        for key in sorted(set[str]().union(*self.world.gather(own.keys() - scalars))):
+            placement = self.sharded.placements[key.rpartition(":")[0]]
+            yield key, gather(placement, own.get(key), self.sharded.dtype, self.world)
 
     def load_weights(self, read: Callable[[str], Tensor]) -> None:
         self.sharded.fill(WeightSource(read))

@@ -1,6 +1,7 @@
 """Conformer and FastConformer: attention and convolution between two feed-forward halves."""
 
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -149,7 +150,7 @@ class ConformerLayer(nn.Module):
 
     def weights_for_stream(self, relative: RelativePositions | None) -> LayerWeights:
         """A batch norm is folded into the depthwise convolution."""
-        conv, inner = self.conv, self.conv.norm
+        conv, inner = self.conv, cast(LayerNorm | BatchNorm | FusedBatchNorm, self.conv.norm)
         bias = torch.zeros_like(inner.bias) if conv.depthwise.bias is None else conv.depthwise.bias
         taps = torch.cat([conv.depthwise.weight[:, 0].T, bias[None]])
         if isinstance(inner, BatchNorm):
@@ -158,7 +159,14 @@ class ConformerLayer(nn.Module):
         if not isinstance(inner, LayerNorm):
             taps *= inner.weight
             taps[-1] += inner.bias
-        norms = [self.first_norm, self.attention_norm, self.conv_norm, inner, self.second_norm, self.out_norm]
+        norms: list[Any] = [
+            self.first_norm,
+            self.attention_norm,
+            self.conv_norm,
+            inner,
+            self.second_norm,
+            self.out_norm,
+        ]
         vectors = [
             each if isinstance(norm, LayerNorm) else None
             for norm in norms
@@ -219,6 +227,8 @@ class ConformerEncoder(Encoder):
                 torch.arange(longest - 1, -longest, -1, device=x.device).to(x.dtype), config.width
             )
             distances = dropout(distances, config.position_dropout * self.training)
+            if dtype == torch.bfloat16 and not x.is_cpu:  # as a GPU's attention takes them
+                distances = distances.to(dtype)
         x = dropout(x, config.input_dropout * self.training)
         context = self._draw_context()
 

@@ -84,10 +84,10 @@ class Subsampling(Prepackable):
         return subsample(x, layout, self.stages, dtype, partial(self._projected, exact=x.dtype))
 
     def _projected(self, x: Tensor, exact: torch.dtype) -> Tensor:
+        x = x if x.dtype == torch.bfloat16 else x.to(exact)
         # The weight has channels before frequencies, and is smaller than `x`.
-        weight = self.project.weight.unflatten(1, (-1, self.bands[-1])).mT.flatten(1)
-        x = x.flatten(1) if x.dtype == torch.bfloat16 else x.flatten(1).to(exact)
-        return linear(x, weight, self.project.bias).to(exact)
+        weight = self.project.weight.to(x.dtype).unflatten(1, (-1, self.bands[-1])).mT.flatten(1)
+        return linear(x.flatten(1), weight, self.project.bias).to(exact)
 
     def _for_inference(self, x: Tensor, layout: PackedLayout) -> tuple[Tensor, PackedLayout]:
         if not self.config.separable or len(self.stages) < 2:
