@@ -153,6 +153,7 @@ def logged(run):
     return [row[key] for row in metric_rows(run.folder) for key in keys if key in row]
 
 
+@pytest.mark.slow
 @each_case
 def test_training_makes_the_steps_that_check_predicts_and_changes_the_weights(name, train, request_for):
     config, overrides, flags = request_for(name, "checked")
@@ -167,6 +168,7 @@ def test_training_makes_the_steps_that_check_predicts_and_changes_the_weights(na
     assert sum(not torch.equal(first[key], last[key]) for key in last) > len(last) / 2
 
 
+@pytest.mark.slow
 @each_case
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(name, train, said):
     assert not train(name, "resumed", STOP).finished
@@ -211,6 +213,7 @@ LORA = ("lora.rank=2", "lora.dropout=0.1")
 ADAPTED = [name for name in CASES if name != "jasper"]  # whose case has no linear layer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ADAPTED)
 def test_lora_resumes_bit_for_bit_and_its_checkpoints_score_as_the_merged_model(name, train, request_for):
     base = train(name, "whole").model
@@ -231,6 +234,7 @@ def test_lora_resumes_bit_for_bit_and_its_checkpoints_score_as_the_merged_model(
             assert task[1](scores) == pytest.approx(whole.metrics[task[0]], rel=1e-5)
 
 
+@pytest.mark.slow
 @each_case
 def test_activation_checkpointing_changes_nothing(name, train):
     assert_same_weights(train(name, "recomputed", "trainer.recompute={}").model, train(name, "whole").model)

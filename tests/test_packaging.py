@@ -21,6 +21,7 @@ def names(requirements):
     return {re.match(r"[\w.-]+", text)[0].lower().replace("_", "-") for text in requirements}
 
 
+@pytest.mark.slow
 def test_the_source_imports_only_what_a_user_installs():
     """Imports inside functions count too, and a package that merely comes with another does not do."""
     extras = [

@@ -23,6 +23,7 @@ def flip(path, index, bit=0):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 def test_any_flipped_bit_in_the_progress_file_falls_back_to_the_older_checkpoint(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "warn", lambda text: None)
     saved = Checkpoints(tmp_path)
@@ -93,6 +94,7 @@ def test_a_model_needs_neither_the_optimizer_state_nor_intact_progress(checkpoin
     assert halfstep.load(checkpoint) and "unverified" in said.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["conformer", "punctuation"])
 def test_checkpoints_from_before_and_after_an_upgrade_are_averaged(name, tones, tmp_path, monkeypatch):
     folder = shutil.copytree(RELEASED / name, tmp_path / name)

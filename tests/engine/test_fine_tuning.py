@@ -57,6 +57,7 @@ def test_the_lowest_layers_stay_as_they_are(flags, tune, base):
     assert {name[:16] for name in names if name.startswith("encoder")} == {"encoder.layers.2"}
 
 
+@pytest.mark.slow
 def test_modules_are_frozen_in_their_steps_and_the_run_resumes_exactly(tune, base):
     steps = [base, *checkpoints(run := tune(THAW, *EACH_STEP))]
     parts = [{name.split(".")[0] for name in changed(*steps[step : step + 2])} for step in range(3)]
@@ -80,6 +81,7 @@ def test_freezing_that_cannot_work_is_refused(setting, message, tune):
         tune(f"freeze.{setting}")
 
 
+@pytest.mark.slow
 def test_activation_checkpointing_keeps_less_and_changes_nothing(tune, monkeypatch):
     loss, kept = AsrTask.loss, []
 
@@ -95,6 +97,7 @@ def test_activation_checkpointing_keeps_less_and_changes_nothing(tune, monkeypat
     assert kept[-1] < kept[0] / 4
 
 
+@pytest.mark.slow
 def test_the_moving_average_follows_its_formula_is_validated_and_resumes_exactly(tune, base, tones):
     ema, name = "trainer.ema={decay: 0.75, every: 2}", "encoder.layers.1.conv.out.weight"
     first, _, third = (weights_of(step)[name] for step in checkpoints(tune(*EACH_STEP, out="plain")))
@@ -111,6 +114,7 @@ def test_the_moving_average_follows_its_formula_is_validated_and_resumes_exactly
     assert_same_weights(tune(ema, out="resumed").model, run.model)
 
 
+@pytest.mark.slow
 def test_a_run_warns_of_the_validation_set_that_it_forgets(train, trained, tones, tmp_path, said):
     for name in ("train", "val"):
         text = (tones / f"{name}.json").read_text().replace('": "' + name, f'": "{tones}/{name}')

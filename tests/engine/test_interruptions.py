@@ -75,6 +75,7 @@ def free_port():
         return str(server.getsockname()[1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_and_stops_all_processes_and_no_second_run_gets_in(start, train, tmp_path, number):
     process = start("--devices", "2", *ENDLESS)
@@ -89,6 +90,7 @@ def test_a_signal_saves_and_stops_all_processes_and_no_second_run_gets_in(start,
     assert "Traceback" not in process.log.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_process_ends_the_others_with_one_message(start, tmp_path, victim):
     process = start("--devices", "2", *ENDLESS)
@@ -127,6 +129,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_an_error_in_one_slurm_task_is_shown_once(start):
     job = {
         "SLURM_NTASKS": "2",
@@ -260,6 +263,7 @@ def test_a_run_that_is_killed_at_twenty_moments_ends_with_the_unbroken_runs_weig
     ]
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing_earlier(train, tmp_path):
     (disk := tmp_path / "disk").mkdir()
     if subprocess.run(

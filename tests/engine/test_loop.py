@@ -44,6 +44,7 @@ def test_training_leaves_the_callers_random_state_alone(train):
     assert torch.equal(before, torch.get_rng_state())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_per", ["utterance", "token", "utterance_token"])
 def test_accumulating_equals_one_large_batch(train, loss_per):
     """Batch norm and dropout are off, as they depend on the micro-batch. The last micro-batch is short."""
@@ -66,12 +67,14 @@ def test_accumulating_equals_one_large_batch(train, loss_per):
     )
 
 
+@pytest.mark.slow
 def test_the_configs_devices_count_towards_the_global_batch(train):
     by_devices, by_accumulation = train("trainer.devices=2", out="devices"), train(accumulate=2)
     assert by_devices.global_batch == by_accumulation.global_batch == 8
     assert_same_weights(by_devices.model, by_accumulation.model)
 
 
+@pytest.mark.slow
 def test_clipping_bounds_the_update(train):
     start = weights_of(train("optimizer.lr=0", max_steps=1, out="start").model)
 
@@ -96,6 +99,7 @@ def test_when_it_validates(train, setting, steps):
     assert [row["step"] for row in metric_rows(run.folder, "val_loss")] == steps
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_kept_and_can_be_the_model(train):
     run = train(
         "output={monitor: val_loss, mode: max, model: best}", "trainer.val_every_steps=2", max_steps=20
@@ -126,6 +130,7 @@ def test_a_gpu_config_runs_on_the_cpu_with_a_note(train, said):
     assert train("trainer.device=cuda", max_steps=1).steps == 1 and "Running on the CPU" in said.text
 
 
+@pytest.mark.slow
 def test_a_file_that_goes_bad_during_the_run_is_named_and_left_out(train, tones, tmp_path, monkeypatch, said):
     copy, loss = shutil.copytree(tones, tmp_path / "copy"), AsrTask.loss
     monkeypatch.setattr(
@@ -155,6 +160,7 @@ def test_a_hopeless_schedule_is_warned_of_before_training(tones, said, settings,
     assert expected in said.text
 
 
+@pytest.mark.slow
 def test_output_that_stays_blank_is_logged_and_warned_of_once(train, tones, tmp_path, said):
     silent = [{**json.loads(line), "text": ""} for line in (tones / "train.json").read_text().splitlines()]
     silent[0]["text"] = "abc"

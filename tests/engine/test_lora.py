@@ -46,6 +46,7 @@ def losses(run):
     return [row["loss"] for row in metric_rows(run.folder)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
 def test_a_quantized_base_resumes_exactly_and_is_merged_into_the_original_weights(precision, adapt, base):
     settings = (f"lora.base_precision={precision}", "lora.alpha=3", "lora.train=[out_norm]")
@@ -59,6 +60,7 @@ def test_a_quantized_base_resumes_exactly_and_is_merged_into_the_original_weight
     assert relative_error(weights_of(run.model)[name + "weight"], expected) < 1e-6
 
 
+@pytest.mark.slow
 def test_only_the_targets_and_the_modules_to_train_change(adapt, base):
     before, after = weights_of(base), weights_of(adapt("lora.targets=[query]", "lora.train=[head]").model)
     queries = {f"encoder.layers.{number}.attention.query.weight" for number in range(2)}
@@ -66,12 +68,14 @@ def test_only_the_targets_and_the_modules_to_train_change(adapt, base):
     assert changed == {"head.weight", "head.bias", *queries}
 
 
+@pytest.mark.slow
 def test_the_head_of_a_new_vocabulary_is_trained_in_full(adapt):
     run = adapt("vocabulary.labels=[z, a, b, c, d, e, f, ' ']")
     assert {"head.weight", "head.bias"} <= weights_of(run.folder / "checkpoints" / "last").keys()
     assert halfstep.load(run.model)
 
 
+@pytest.mark.slow
 def test_averaging_gives_the_mean_of_the_merged_models(adapt, base, tmp_path):
     run, name = adapt("output.keep_best=3", "output.model=average"), "encoder.layers.0.conv.out."
     steps = [weights_of(folder) for folder in run.folder.glob("checkpoints/step-*")]
@@ -84,6 +88,7 @@ def test_averaging_gives_the_mean_of_the_merged_models(adapt, base, tmp_path):
         assert halfstep.load(folder)
 
 
+@pytest.mark.slow
 def test_a_base_that_has_moved_or_changed_is_reported_and_can_be_pointed_to(adapt, base, tmp_path):
     own, moved = shutil.copytree(base, tmp_path / "own"), tmp_path / "moved"
     checkpoint = adapt(STOP, init=own).folder / "checkpoints" / "last"
@@ -116,6 +121,7 @@ def test_settings_that_cannot_work_are_refused(overrides, flags, message, adapt)
         adapt(*overrides, **flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "then"), [(2, 4), (2, None), (None, 2)])
 def test_a_run_cannot_resume_with_other_adapters(first, then, adapt):
     adapt(STOP, lora=first)

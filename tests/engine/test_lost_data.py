@@ -47,6 +47,7 @@ def remove(folder, split, numbers):
         (folder / f"{split}{number}.wav").unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("gone", [5, 20, 22])
 def test_a_run_whose_clips_vanish_stops_and_resumes_as_if_unbroken(train, tones, copy, during, gone, workers):
@@ -60,6 +61,7 @@ def test_a_run_whose_clips_vanish_stops_and_resumes_as_if_unbroken(train, tones,
     assert_same_weights(resumed.model, run(out="unbroken").model)
 
 
+@pytest.mark.slow
 def test_a_few_vanished_clips_are_counted(command, tones, copy, tmp_path, during):
     during({6: partial(remove, copy, "train", [1, 2])})  # the last step of the first epoch
     data = ("--train", copy / "train.json", "--out", tmp_path / "run", "--workers", "0")
@@ -69,6 +71,7 @@ def test_a_few_vanished_clips_are_counted(command, tones, copy, tmp_path, during
         shutil.copytree(tones, copy, dirs_exist_ok=True)
 
 
+@pytest.mark.slow
 def test_clips_that_one_process_loses_stop_all_at_the_same_step(copy, tmp_path, forked_workers):
     flags = dict(train=copy / "train.json", max_steps=6, accumulate=2, workers=0)
     requests = [(copy / "tiny.yaml", [], flags | {"out": tmp_path / out}) for out in ("run", "unbroken")]
@@ -77,6 +80,7 @@ def test_clips_that_one_process_loses_stop_all_at_the_same_step(copy, tmp_path, 
     assert_same_weights(resumed.model, unbroken.model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["truncated", "overwritten", "replaced"])
 def test_a_token_store_that_changes_never_changes_the_run(command, tmp_path, during, change):
     (tmp_path / "gpt.yaml").write_text(GPT)

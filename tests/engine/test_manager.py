@@ -35,6 +35,7 @@ def test_a_time_that_is_none_names_its_key(train):
         train("trainer.max_time=4h")
 
 
+@pytest.mark.slow
 def test_each_start_with_a_time_limit_goes_a_little_further(train, tones):
     runs = [train("trainer.max_time=0.001", max_steps=3) for _ in range(3)]
     assert [(run.steps, run.finished) for run in runs] == [(1, False), (2, False), (3, True)]
@@ -60,6 +61,7 @@ def test_early_stopping(train, scripted, said, settings, last):
     assert f"stopping early after step {last}" in said.text
 
 
+@pytest.mark.slow
 def test_early_stopping_counts_across_a_restart_and_is_final(train, scripted, said):
     scripted(0.5, 0.6, 0.6, 0.1)
     stop = "trainer.early_stop.patience=2"
@@ -73,6 +75,7 @@ def test_early_stopping_counts_across_a_restart_and_is_final(train, scripted, sa
     assert train("trainer.early_stop.patience=3", val_every=1, max_steps=4).steps == 4
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_a_checkpoint_elsewhere(train, scripted):
     first = train("output.keep_best=-1", val_every=2)
     middle = f"output.resume_from={first.folder}/checkpoints/step-00000004"
@@ -96,6 +99,7 @@ def test_a_numbered_run_that_must_resume_needs_a_checkpoint(tones, tmp_path):
     assert train("trainer.max_time=0.001").folder == train("output.must_resume=true").folder
 
 
+@pytest.mark.slow
 def test_the_average_is_the_mean_of_the_best_checkpoints(train, scripted, tmp_path):
     scripted(0.9, 0.2, 0.3, 0.8, 0.1, 0.7, 0.7, 0.7, 0.05)
     run = train("output={keep_best: 3, model: average}", val_every=1)
@@ -115,6 +119,7 @@ def test_averaging_refuses_other_models_and_overwrites_nothing(train, trained, t
         halfstep.average([trained.model, trained.model], other.model)
 
 
+@pytest.mark.slow
 def test_a_damaged_best_checkpoint_does_not_become_the_model(train, scripted, said):
     scripted(0.2, 0.1, 0.9)
     settings = ("output={keep_best: 2, model: best}", "trainer.max_time=0.001")

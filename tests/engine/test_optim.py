@@ -8,6 +8,7 @@ from halfstep.config.training import OptimizerConfig, ScheduleConfig
 from halfstep.engine.optim import Schedule, build_optimizer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", recorded_files("schedules.json"))
 def test_schedules_equal_nemos(path, nemo_tree, load):
     for case in json.loads(path.read_text()):

@@ -41,6 +41,7 @@ def test_the_state_and_the_flops_follow_the_usual_formulas(gpt):
     )
 
 
+@pytest.mark.slow
 def test_the_activations_are_what_a_real_step_allocates(gpt):
     found = run.Checked()
     setup = run.Setup(run.Request.of(gpt[0], [], {"train": gpt[1]}), run.World(), found)
@@ -91,6 +92,7 @@ def test_what_cannot_fit_is_refused_before_it_is_allocated(gpt, tones, tmp_path,
         halfstep.train(gpt[0], train=gpt[1], batch_size=256, out=tmp_path / "batch")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "overrides"),
     [
@@ -114,6 +116,7 @@ def test_the_flops_follow_a_ramp_up(gpt):
     assert flops[0] / flops[1] == pytest.approx((5 * 4 + 5 * 8) / 80)
 
 
+@pytest.mark.slow
 def test_gpus_without_a_micro_batch_save_no_time(gpt):
     batch = ["data.train={batch_size: 2, global_batch: 8}"]
     seconds = [halfstep.check(gpt[0], batch, hardware="h100", devices=n).seconds for n in (1, 2, 3, 4, 8)]

@@ -52,6 +52,7 @@ def test_a_preferred_dtype_is_followed_only_where_it_is_fast(monkeypatch, said, 
     )
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_precision(train, monkeypatch):
     for is_fast, steps in [(False, 1), (True, 2)]:
         monkeypatch.setattr(machine, "has_fast_bf16", lambda is_fast=is_fast: is_fast)
@@ -59,6 +60,7 @@ def test_a_resumed_run_keeps_its_precision(train, monkeypatch):
     assert train(precision="auto", max_steps=1, out="new").precision == "bf16"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bf16", "fp16"])
 @pytest.mark.parametrize("model", [("model.encoder.blocks.1.dropout=0",), NO_CONFORMER_DROPOUT])
 def test_sixteen_bits_follow_fp32(train, name, model):
@@ -111,6 +113,7 @@ def test_subsampling_of_unnormalized_features_stays_accurate_in_bf16():
     )
 
 
+@pytest.mark.slow
 def test_a_loss_scale_that_is_too_high_drops_quietly_and_is_resumed(train, said):
     settings = ("schedule={name: constant, warmup_steps: 0}", f"trainer.loss_scale={2**40}")
     train(*settings, precision="fp16", max_steps=3)
@@ -150,6 +153,7 @@ def test_a_step_that_is_not_finite_leaves_no_trace(train, monkeypatch, said):
     assert metric_rows(run.folder)[-1]["skipped_steps"] == 1 and "step 4 was not finite" in said.text
 
 
+@pytest.mark.slow
 def test_a_run_that_stays_not_finite_stops_and_says_where(train, monkeypatch, tmp_path):
     steps, step = iter(range(1, 1000)), Trainer.step
 

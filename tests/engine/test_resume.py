@@ -57,6 +57,7 @@ def test_a_crashed_run_resumes_as_if_unbroken(train, interrupted, optimizer, ste
     assert learning(resumed) == learning(unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_and_stops(train, interrupted, said, tmp_path, number):
     stop = interrupted(5, lambda: os.kill(os.getpid(), number))
@@ -77,6 +78,7 @@ def test_a_damaged_newest_checkpoint_is_skipped(train, interrupted, said, tmp_pa
     assert "is damaged" in said.text and "resuming after step 3" in said.text
 
 
+@pytest.mark.slow
 def test_a_full_disk_loses_nothing_earlier(train, interrupted, monkeypatch):
     def fail(path, tensors):
         path.write_bytes(b"part")
@@ -89,6 +91,7 @@ def test_a_full_disk_loses_nothing_earlier(train, interrupted, monkeypatch):
     assert_same_weights(train(EVERY_3).model, train(EVERY_3, out="unbroken").model)
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_but_can_be_extended(train, said):
     def files(run):
         return {
@@ -103,6 +106,7 @@ def test_a_finished_run_is_left_alone_but_can_be_extended(train, said):
     assert "was to last 8 steps and now lasts 11" in said.text
 
 
+@pytest.mark.slow
 def test_changes_are_reported_or_refused(train, tones, said):
     train()
     with pytest.raises(halfstep.UserError, match=r"(?s)another model.*blocks\.0\.channels: 32 -> 16"):
@@ -139,6 +143,7 @@ def test_a_finished_run_without_intact_checkpoints_is_not_overwritten(train):
             train(out=out, max_steps=1)
 
 
+@pytest.mark.slow
 def test_an_extension_that_was_stopped_leaves_the_finished_model(train, interrupted, said):
     weights = (train().model / "model.safetensors").read_bytes()
     interrupted(4, lambda: os.kill(os.getpid(), signal.SIGINT), "trainer.max_steps=50")

@@ -48,6 +48,7 @@ def test_under_nohup_a_hangup_is_still_ignored():
     assert stop.by is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["pipe", "terminal", "never open"])
 def test_a_run_outlives_its_standard_error(kind, tones, tmp_path):
     command = [

@@ -84,6 +84,7 @@ def test_an_unrelated_file_is_not_taken_for_a_config(load):
         load(text="services: {web: {image: x}}")
 
 
+@pytest.mark.slow
 def test_reading_a_config_imports_no_torch():
     check = "import sys, halfstep.formats.configs; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -23,9 +25,11 @@ def compiled(*arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("architecture", ["80", "90", "100"])
-def test_every_kernel_fits_at_real_sizes(architecture):
-    usages = compiled("trials", "largest", "--precisions", "bf16", "fp16", "--architectures", architecture)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_every_kernel_fits_at_real_sizes(precision):
+    run = partial(compiled, "trials", "largest", "--precisions", precision, "--architectures")
+    with ThreadPoolExecutor() as pool:
+        usages = [usage for own in pool.map(run, ["80", "90", "100"]) for usage in own]
     sources = (ROOT / "src/halfstep/kernels/triton").glob("*.py")
     kernels = {
         f"{path.stem}.{part.split('(')[0]}"

@@ -146,6 +146,7 @@ def test_the_mock_sees_hidden_waits():
     assert (gpus.seen["reads"], gpus.seen["waits"]) == (2, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("durations", [(), (0, 1, 2, 4)])
 @pytest.mark.parametrize("predictor", ["lstm", "stateless"])
 def test_a_transducer_decodes_alike_with_few_reads(gpu, durations, predictor):

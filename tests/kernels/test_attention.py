@@ -36,6 +36,7 @@ def attending(lengths, heads, context, rate=0.0):
     return run
 
 
+@pytest.mark.slow
 @given(LENGTHS, SHAPES, CONTEXTS, st.booleans(), st.sampled_from([torch.float32, torch.bfloat16]))
 @example([400, 49, 48], (2, 44), AttentionContext(), True, torch.float32)
 def test_kernel_equals_its_reference(build, lengths, shape, context, is_relative, dtype):

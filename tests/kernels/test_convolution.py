@@ -25,6 +25,7 @@ def one_by_one(x, weight, lengths, stride, dilation, lookahead):
     return torch.cat([F.conv1d(clip, weight, None, stride, 0, dilation, groups).T for clip in clips])
 
 
+@pytest.mark.slow
 @given(
     LENGTHS,
     st.sampled_from([2, 7, 16, 64, 77, 130]),

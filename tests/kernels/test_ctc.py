@@ -52,6 +52,7 @@ def test_invalid_inputs_are_not_hidden(build):
     assert too_short == torch.inf and not with_nan.isfinite() and healthy.isfinite()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frames", [2048, 2049, 2600])
 def test_a_clip_whose_lattice_is_recomputed_in_blocks(build, frames):
     torch.manual_seed(0)

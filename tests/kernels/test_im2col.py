@@ -1,3 +1,4 @@
+import pytest
 import torch
 from helpers import assert_all_close, with_gradients
 from hypothesis import given
@@ -19,6 +20,7 @@ AXES = st.sampled_from(
 SHAPES = st.sampled_from([(1, 1, 1), (9, 5, 3), (700, 21, 4), (2500, 1, 300)])
 
 
+@pytest.mark.slow
 @given(SHAPES, AXES, AXES, st.booleans(), st.booleans())
 def test_im2col_equals_pytorchs_convolution(build, monkeypatch, shape, time, band, with_relu, own_matmuls):
     monkeypatch.setattr(machine, "has_slow_blas", lambda: own_matmuls)

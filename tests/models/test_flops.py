@@ -137,6 +137,7 @@ def needless(encoder, clips, backward=True):
     return config.layers * 2 * config.width * (scores + projections)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("name", ENCODERS)
 def test_a_tasks_flops_agree_with_pytorchs_counter(name, frozen, counted):
@@ -172,6 +173,7 @@ def test_limited_context_spares_the_pairs_that_are_not_seen(context):
     assert whole.flops(layout, True) - limited.flops(layout, True) == 3 * 2 * 48 * hidden
 
 
+@pytest.mark.slow
 def test_layer_drop_counts_what_runs_on_average(counted, monkeypatch):
     encoder = task_and_batch(conformer(layers=3, layer_drop=0.5, positions="absolute"))[0].model.encoder
     counts = []

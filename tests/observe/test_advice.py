@@ -129,6 +129,7 @@ def profile_advice(tones, tmp_path, **flags):
     return {finding.name: finding.cure for finding in run.advice}
 
 
+@pytest.mark.slow
 def test_a_slow_type_is_found_by_trying_the_other(tones, tmp_path, monkeypatch):
     slowed(monkeypatch, AsrTask, "loss", lambda task, batch, dtype: 0.25 * (dtype.itemsize == 8))
     assert profile_advice(tones, tmp_path, precision="fp64")["precision"] in (
@@ -144,6 +145,7 @@ def test_more_threads_than_cores_are_found_by_trying_fewer(tones, tmp_path, monk
     assert profile_advice(tones, tmp_path, threads=2)["threads"] == "--threads 1"
 
 
+@pytest.mark.slow
 def test_a_fixed_cost_for_each_batch_asks_for_larger_ones(tones, tmp_path, monkeypatch):
     slowed(monkeypatch, AsrTask, "loss", lambda *_: 0.15)
     assert profile_advice(tones, tmp_path, threads=1, batch_size=2)["batch"] == "--batch-size 8"

@@ -52,6 +52,7 @@ def test_what_nvml_cannot_tell_is_left_out(gpus, monkeypatch, failing, left):
     assert list(Gauges(torch.device("cuda", 0)).read()) == ["peak_memory_bytes", *left]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems tell only the peak")
 def test_a_dry_run_is_no_part_of_the_peak():
     gauges = Gauges(torch.device("cpu"))

@@ -207,6 +207,7 @@ def assert_counts_as_pytorch_does(function, *shapes):
     assert profile.flops == 3 * counter.get_total_flops() > 0
 
 
+@pytest.mark.slow
 @given(*[st.integers(1, 3)] * 6, st.booleans())
 def test_flops_of_convolutions(axes, kernel, stride, padding, dilation, groups, transposed):
     convolve = getattr(F, f"conv{'_transpose' * transposed}{axes}d")

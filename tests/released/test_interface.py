@@ -96,6 +96,7 @@ def test_what_a_recognizer_returns(trained, tones):
             halfstep.load(trained.model, task=task)
 
 
+@pytest.mark.slow
 def test_what_check_augment_and_profile_return(tones, tmp_path):
     config, data = tones / "tiny.yaml", {"train": tones / "train.json", "val": tones / "val.json"}
     assert_is(halfstep.check(config, **data), "Checked")
@@ -124,6 +125,7 @@ def test_what_a_punctuator_returns(tmp_path):
     assert model.evaluate(text).keys() >= {"precision", "recall", "f1", "support", "confusion", "words"}
 
 
+@pytest.mark.slow
 def test_what_a_language_model_returns(tmp_path):
     model, text = text_model("language", tmp_path)
     assert_is(model, "LanguageModel")

@@ -289,6 +289,7 @@ def test_bad_recordings_are_refused_together(sounds, tmp_path):
         augmenter({"kind": "room", "impulses": {"manifests": [str(tmp_path / "none.json")]}})
 
 
+@pytest.mark.slow
 def test_a_run_uses_the_effects_whatever_the_number_of_threads(train, sounds):
     effects = f"+augment.effects=[{{kind: noise, manifests: '{sounds(hiss(2))['manifests'][0]}'}}]"
     runs = {"one": [effects, "+data.workers=0"], "two": [effects, "+data.workers=2"], "plain": []}

@@ -48,6 +48,7 @@ def test_other_lines_are_explained(record, message, tmp_path):
         read_manifests([tmp_path / "cuts.jsonl"], need_text=True)
 
 
+@pytest.mark.slow
 def test_a_run_mixes_a_manifest_and_a_cut_set_by_weight_and_resumes_exactly(train, tones, tmp_path, said):
     with gzip.open(tmp_path / "cuts.jsonl.gz", "wt") as file:
         for each in read_manifests([tones / "val.json"], need_text=True):

@@ -118,6 +118,7 @@ def test_the_task_pickles_compactly(task_of, records, large, setting):
     assert (len(sent) - len(pickle.dumps(few))) / 2200 < len(records[0]["audio_filepath"]) + 100
 
 
+@pytest.mark.slow
 def test_each_set_is_scored_as_it_would_be_alone(tones, train, tmp_path, records):
     write_manifest(tmp_path / "dev-other.json", records[:5])
     sets = {"val": tones / "val.json", "dev_other": tmp_path / "dev-other.json"}

@@ -183,6 +183,7 @@ def test_the_tracks_of_an_ogg_file_are_not_joined_files(path, said):
     assert len(load_audio(path, RATE).samples) / RATE == pytest.approx(1, abs=0.05) and not said.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gains", "expected", "is_inverted"),
     [

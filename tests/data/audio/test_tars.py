@@ -158,6 +158,7 @@ def test_a_large_set_indexes_only_a_few_shards(tones, tmp_path, monkeypatch):
     assert tars._read_index.cache_info().misses - before == 4
 
 
+@pytest.mark.slow
 def test_training_scoring_and_transcribing(tones, tarred, train, trained):
     loose = train("data.train.shuffle=false", max_steps=2, out="loose")
     run = train("data.train.shuffle=false", max_steps=2, train=tarred / MANIFEST)

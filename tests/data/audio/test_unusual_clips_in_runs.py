@@ -21,6 +21,7 @@ def records(tones):
     return [line.fields | {"audio_filepath": line.path} for line in lines]
 
 
+@pytest.mark.slow
 def test_segments_of_a_recording_train_and_score_as_their_own_files(train, trained, tones, records, tmp_path):
     waves = [soundfile.read(record["audio_filepath"], dtype="int16")[0] for record in records]
     soundfile.write(tmp_path / "all.wav", np.concatenate(waves), 16000)
@@ -64,6 +65,7 @@ def test_marks_and_joiners_come_out_as_readable_text(command, trained, records, 
     assert halfstep.load(tmp_path / "model").evaluate(data)["cer"] == 0 and set(text) >= set("ि\u200cé")
 
 
+@pytest.mark.slow
 def test_slow_storage_shows_as_waiting_and_the_run_states_its_precision_and_speed(
     train, tones, monkeypatch, said
 ):

@@ -124,6 +124,7 @@ def test_a_wrong_source_is_explained(release, tmp_path):
             prepare_common_voice(source, tmp_path / "dest")
 
 
+@pytest.mark.slow
 def test_the_real_sample_trains(shared, train, tmp_path):
     manifests = prepare_common_voice(shared / "data/common_voice_fa", tmp_path)
     splits = [read_manifests([path], need_text=True) for path in manifests.values()]

@@ -1,9 +1,11 @@
+import pytest
 import soundfile
 
 from halfstep.data.audio.manifest import iter_manifest
 from halfstep.data.prepare import demo
 
 
+@pytest.mark.slow
 def test_the_synthetic_corpus_is_repeatable_and_tests_on_other_voices(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "_UTTERANCES", {"train": 52, "test": 8})
     first, second = (demo.write_demo_corpus(tmp_path / name) for name in "ab")

@@ -125,6 +125,7 @@ def test_any_way_of_saving_a_table_gives_the_same_clips(source, prepared, said, 
     assert "leaving out" not in said.text and ("Windows-1252" in said.text) == (form == "code page")
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.text('ab"\n\t,;| é', min_size=1).filter(str.strip), min_size=3, max_size=3),
     st.sampled_from(",;\t|"),

@@ -84,6 +84,7 @@ def test_a_checkpoint_gives_its_model_and_runs_no_code(checkpoint, nemo, tmp_pat
     assert not (tmp_path / "made").exists()
 
 
+@pytest.mark.slow
 def test_a_missing_tokenizer_is_named_and_can_be_supplied(checkpoint, nemo, tmp_path, assert_is_the_model):
     path, unpacked = checkpoint(), nemo.parent / "unpacked"
     with pytest.raises(halfstep.UserError, match=r"last.ckpt.* 8 pieces.* /elsewhere/tokenizer.*--tokenizer"):

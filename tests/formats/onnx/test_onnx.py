@@ -148,6 +148,7 @@ def exported(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 @torch.no_grad()
 def test_one_file_serves_every_length(exported, tmp_path, name):
@@ -164,6 +165,7 @@ def test_one_file_serves_every_length(exported, tmp_path, name):
         np.testing.assert_allclose(actual, expected, atol=2e-3, strict=True, err_msg=str(waves.shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", recorded_models())
 def test_nemos_models_give_what_nemo_recorded(exported, recorded):
     example, arrays = exported(recorded.path), recorded.arrays

@@ -100,6 +100,7 @@ def test_flops_count_every_matrix_of_other_shapes():
     assert forward_flops(model.config, 50, 3, 10) == 2 * 30 * (matrices + 2 * 2 * 10 * 4 * 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"window": 5, "qk_norm": True}])
 def test_one_compiled_graph_serves_all_blocks_and_keeps_documents_apart(monkeypatch, settings):
     graphs = []

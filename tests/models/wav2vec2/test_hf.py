@@ -116,6 +116,7 @@ def test_int8_falls_back_to_fp32_where_it_would_be_slow(tmp_path, clip, said):
     assert "so fp32 is used" in said.text
 
 
+@pytest.mark.slow
 def test_the_real_model_transcribes_without_transformers(shared):
     try:
         huggingface_hub.snapshot_download(REAL, allow_patterns=["*.json", "model.safetensors"])

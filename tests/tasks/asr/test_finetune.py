@@ -52,6 +52,7 @@ def changed(before, after):
     return {name for name in before if not torch.equal(before[name], after[name])}
 
 
+@pytest.mark.slow
 def test_training_starts_from_the_weights_with_a_new_schedule(train, trained):
     run, scratch = train(init=trained.folder), train(out="scratch")
     rows, scratch_rows = metric_rows(run.folder), metric_rows(scratch.folder)
@@ -122,6 +123,7 @@ def test_what_is_frozen_stays_so_across_validations(train, trained, part):
     }
 
 
+@pytest.mark.slow
 def test_resuming_needs_neither_the_model_nor_its_name(train, trained, tmp_path):
     start = halfstep.export(trained.model, tmp_path / "start.nemo", feature_style="old")
     settings = ("schedule.total_steps=6", "freeze.batch_norm=true", "model.encoder.blocks.0.channels=8")
@@ -144,6 +146,7 @@ def test_each_of_nemos_keys_names_the_start(from_nemo_config, trained, key):
     assert changed(trained, run) == {"head.weight", "head.bias"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "symbols"),
     [
@@ -179,6 +182,7 @@ def test_check_finds_the_mistakes(from_nemo_config, overrides, message):
     assert message in from_nemo_config(*overrides.split(), command=halfstep.check).problems[0]
 
 
+@pytest.mark.slow
 def test_nemos_own_config_for_fine_tuning(shared, tones, tmp_path):
     start = shared / "nemo/models/conformer_old/model.nemo"
     overrides = [
@@ -196,6 +200,7 @@ def test_nemos_own_config_for_fine_tuning(shared, tones, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_reused_config_leaves_the_models_feature_style_alone(train, trained, tmp_path, said):
     old = halfstep.export(trained.model, tmp_path / "old.nemo", feature_style="old")
     for out, flags, edges in [("kept", {}, "reflect"), ("asked", {"feature_style": "new"}, "zeros")]:
@@ -206,6 +211,7 @@ def test_a_reused_config_leaves_the_models_feature_style_alone(train, trained, t
     assert "edges: 'reflect', not 'zeros'" in said.text
 
 
+@pytest.mark.slow
 def test_the_losss_reduction_travels_with_the_model(train, tmp_path):
     exported = halfstep.export(train("model.loss_per=token", max_steps=1).model, tmp_path / "model.nemo")
     for out, overrides, expected in [("kept", [], "token"), ("asked", ["model.loss_per=batch"], "batch")]:

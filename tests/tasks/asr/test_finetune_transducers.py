@@ -84,6 +84,7 @@ def test_shared_symbols_blank_and_durations_keep_their_rows(train, persian, tmp_
             assert torch.equal(after[name], weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["tdt", "ctc"])
 def test_what_the_logits_have_in_common_does_not_affect_new_symbols(train, persian, tmp_path, head):
     """Parakeet's logits are all far below zero."""

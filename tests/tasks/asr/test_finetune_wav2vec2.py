@@ -52,12 +52,14 @@ def test_it_learns_with_a_frozen_extractor_in_the_labels_case(tune, start, said)
     assert vocabulary.decode(vocabulary.encode("ab c")) == "AB C" and vocabulary.blank == 2
 
 
+@pytest.mark.slow
 def test_the_extractor_can_learn_too(tune, start):
     assert "encoder.extractor.layers.0.conv.weight" in changed(
         start, tune("+freeze.extractor=false", init=start)
     )
 
 
+@pytest.mark.slow
 def test_a_config_for_mel_features_gives_way(train, tune, start, tones, said):
     run = train(STILL, init=start, max_steps=1)
     assert "model.features: the waveform, not mel features" in said.text
@@ -68,6 +70,7 @@ def test_a_config_for_mel_features_gives_way(train, tune, start, tones, said):
     assert halfstep.load(run.folder.with_name("other")).network.config.encoder.output_dropout == 0.3
 
 
+@pytest.mark.slow
 def test_lower_case_symbols_keep_the_weights_of_upper_case_ones(tune, start):
     old, new = halfstep.load(start), halfstep.load(tune(STILL, "+vocabulary.learn=true", init=start).folder)
     assert new.vocabulary.symbols == [" ", "a", "b", "c"]

@@ -131,6 +131,7 @@ def test_int8_weights_of_the_wrong_shape_are_refused(tmp_path):
         halfstep.load(file.parent, precision="int8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_large", [False, True])
 def test_only_transcribe_takes_int8_by_default_and_only_for_a_large_model(
     tmp_path, monkeypatch, command, tones, is_large

@@ -168,6 +168,7 @@ def peak_bytes(function):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["iter_transcripts", "evaluate"])
 def test_memory_is_flat_on_a_large_manifest(model, tmp_path, command):
     soundfile.write(tmp_path / "blip.wav", np.zeros(400), RATE)

@@ -164,6 +164,7 @@ def test_the_profile_finds_the_flops_that_the_task_counts(task_of):
     assert profile.flops - profile.recomputed_flops == pytest.approx(task.flops(batch), rel=0.02)
 
 
+@pytest.mark.slow
 def test_training_draws_among_the_contexts_and_evaluation_takes_the_first(task_of):
     still = [f"model.encoder.{name}=0" for name in ("dropout", "input_dropout")] + [
         "model.encoder.conv_norm=layer"
@@ -209,6 +210,7 @@ def test_settings_that_cannot_train_are_refused(tones, overrides, message):
         load_config(tones / "tiny.yaml", overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "overrides", "heads"),
     [
@@ -253,6 +255,7 @@ def test_nvidias_configs_train(shared, tones, tmp_path, said, name):
     assert metric_rows(tmp_path)[0]["loss"] > 0 and "not a known setting" not in said.text
 
 
+@pytest.mark.slow
 def test_nemos_settings_of_the_loss_are_read(shared):
     overrides = [
         "model.loss.tdt_kwargs.fastemit_lambda=0.01",

@@ -18,6 +18,7 @@ def nemo(shared):
     return lambda year: shared / f"nemo/configs/nvidia/megatron_gpt_{year}.yaml"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("year", "batch", "optimizer"), [(2021, 4, "adam"), (2024, 8, "adamw")])
 def test_the_configs_work_unedited(nemo, said, year, batch, optimizer):
     found, config = halfstep.check(nemo(year)), load_config(nemo(year)).config
@@ -33,6 +34,7 @@ def test_the_configs_work_unedited(nemo, said, year, batch, optimizer):
     assert (config.model.attention_dropout, config.data.split, config.seed) == (0.1, (900, 50, 50), 1234)
 
 
+@pytest.mark.slow
 def test_a_loss_scale_of_two_to_the_32_settles_and_restore_from_path_starts_there(
     nemo, train_gpt, texts, said
 ):
@@ -118,6 +120,7 @@ def test_what_is_not_supported_is_refused_by_its_key(nemo, override):
     assert override.partition("=")[0] in problem
 
 
+@pytest.mark.slow
 def test_what_is_not_built_is_named_with_its_cost_and_the_rest_is_counted(nemo, command, said):
     overrides = [
         "model.fp8=true",

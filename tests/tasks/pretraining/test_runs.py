@@ -101,6 +101,7 @@ def test_check_finds_what_cannot_work(override, message, tones):
     assert message in problem
 
 
+@pytest.mark.slow
 def test_check_and_profile(pretrained, tones, tmp_path):
     found = halfstep.check(config_file(tones), **data(tones))
     parameters = sum(weight.numel() for weight in weights_of(pretrained.model).values())
@@ -140,6 +141,7 @@ def test_ctc_starts_from_a_pretrained_run(train, pretrained, tones):
     assert halfstep.load(run.folder).log_probs(tones / "val0.wav").shape[1] == 5
 
 
+@pytest.mark.slow
 def test_pretraining_starts_from_the_encoder_of_a_recognizer(pretrain, train, pretrained, said):
     recognizer = train("freeze.extractor=false", init=pretrained.folder, max_steps=2, out="ctc")
     before, after = weights_of(recognizer.model), weights_of(pretrain(STILL, init=recognizer.folder).model)

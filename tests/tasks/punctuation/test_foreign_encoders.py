@@ -66,6 +66,7 @@ def test_tokenizers_saved_the_old_way(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_nvidias_config_trains_on_prepared_files(shared, prose, tmp_path, said):
     saved_encoder(tmp_path / "bert")
     prepare_punctuation(prose, tmp_path / "data")

@@ -176,6 +176,7 @@ def test_a_spelling_that_would_alter_a_word_and_input_that_is_no_text(learned, p
         punctuator.punctuate([halfstep.Transcript("a.wav", "hi", [])])
 
 
+@pytest.mark.slow
 def test_a_turkish_model_capitalizes_both_letters_i(train_text, tmp_path):
     lines = ["Irmak çok ılık.", "İnce yazı yazdı.", "Işık yandı, ırmak aktı."]
     (text := tmp_path / "tr.txt").write_text("\n".join(lines * 20))

@@ -108,6 +108,7 @@ def test_unusable_text(tmp_path, content, message):
         read(tmp_path / "text_a.txt")
 
 
+@pytest.mark.slow
 @given(st.text("ab1 .,?\"'(-—你好。「」،\u200f\t", max_size=14) | st.text())
 def test_the_segments_of_a_line_give_it_back(line):
     if pieces := split_line(line):

@@ -61,6 +61,7 @@ def plain(words):
     return Words(words, [10] * (len(words) + 1))
 
 
+@pytest.mark.slow
 def test_long_missing_passages_stay_whole_in_little_memory():
     rng = random.Random(0)
     vocabulary = ["".join(rng.choices("abcdefghijklmnop", k=rng.randint(2, 7))) for _ in range(300)]

@@ -93,6 +93,7 @@ def likelihoods(head, frames, longest):
     return {tokens: math.log(reaching(tokens, len(frames))) for tokens in sequences}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_wide_beam_finds_the_likeliest_sequences_and_their_likelihoods(kind, seed):

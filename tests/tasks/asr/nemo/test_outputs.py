@@ -9,6 +9,7 @@ from halfstep.kernels import backend
 from halfstep.nn.features import MelFeatures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", [backend.in_use(), backend.REFERENCE])
 @pytest.mark.parametrize("recorded", recorded_models())
 def test_features_log_probs_and_text(recorded, kernels):
@@ -33,6 +34,7 @@ def test_our_window_and_filters_are_those_that_nemo_stored(recorded):
     np.testing.assert_allclose(computed.window, stored.window, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", recorded_models(["citrinet_bpe", "fastconformer_bpe"]))
 def test_a_model_that_is_exported_again_gives_the_recorded_outputs(recorded, tmp_path):
     model = halfstep.load(halfstep.export(recorded.path, tmp_path / "again.nemo"), device="cpu")

@@ -56,6 +56,7 @@ def cache_aware(request, tmp_path_factory):
     return halfstep.load(folder, precision="fp64", device="cpu")
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("name", ["streaming_ctc", "streaming_rnnt"])
 def test_each_latency_gives_nemos_offline_frames_and_text(name):
@@ -155,6 +156,7 @@ def talk(tones):
     return (wave + noise).astype(np.float32), "".join(each.text for each in clips)
 
 
+@pytest.mark.slow
 def test_a_buffer_loses_and_repeats_nothing_at_any_rate(trained, talk):
     model, (wave, text) = halfstep.load(trained.model), talk
     words = streamed(model, wave, every(5000, wave))
@@ -241,6 +243,7 @@ def test_transformers_streaming_model_gives_its_frames_at_each_latency(tmp_path)
         torch.testing.assert_close(frames, expected[: len(frames)], atol=2e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["ctc", "tdt"])
 def test_silence_ends_a_beams_doubt_and_adds_no_word(tmp_path, head):
     model = halfstep.load(save_random(tmp_path / head, head))
