@@ -16,8 +16,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import nullcontext, suppress
 from importlib.metadata import version
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,7 @@ import torch
 from synthetic_runs import FAMILIES
 
 ROOT = Path(__file__).resolve().parents[1]
-_DEADLINES = {"kernels": 110, "speed": 390, "tests": 530}
+_DEADLINES = {"kernels": 170, "speed": 420, "tests": 530}
 """Times are in seconds from the start."""
 _SHARE_FOR_ONE = 0.4
 
@@ -140,6 +142,15 @@ def run_tests(log: Log, on_cpu: bool) -> None:
     pytest.main([*files, *chosen, *options], [_Recorder(log)])
 
 
+def _compile(name: str, dtype: torch.dtype) -> None:
+    """Fills Triton's cache. A failure shows when the kernel is tried in earnest."""
+    from halfstep.kernels import choices, trials
+
+    with suppress(Exception), choices.only(name), torch.autograd.set_multithreading_enabled(False):
+        for rate in (0.0, 0.1):
+            trials.results(trials.TRIALS[name], trials.Inputs(torch.device("cuda"), dtype, dtype), rate)
+
+
 def run_kernels(log: Log, on_cpu: bool) -> None:
     from halfstep.kernels import backend, choices, trials
     from halfstep.kernels.devices import fast_fp32
@@ -147,7 +158,13 @@ def run_kernels(log: Log, on_cpu: bool) -> None:
     device = torch.device("cpu" if on_cpu else "cuda")
     if on_cpu:
         trials.LENGTHS, trials.WIDTH = (9, 1), 16
-    for name in log.plan([*trials.TRIALS]):
+    names, used = log.plan([*trials.TRIALS]), (torch.bfloat16, torch.float32)
+    if not on_cpu and choices.has_triton(device):
+        jobs = [(name, dtype) for name in names for dtype in used if dtype in trials.TRIALS[name].dtypes]
+        with ProcessPoolExecutor(min(os.cpu_count() or 1, 8), get_context("spawn")) as pool:
+            for _ in as_completed(pool.submit(_compile, *job) for job in jobs):
+                log.path.touch()
+    for name in names:
         if not (name.startswith("triton") if on_cpu else choices.has_triton(device)):
             log.write(name, "skipped", "it needs Triton, and an Ampere GPU or a later one")
             continue
@@ -156,8 +173,10 @@ def run_kernels(log: Log, on_cpu: bool) -> None:
         forced = backend.forced(backend.TRITON) if on_cpu else nullcontext()
         with forced, fast_fp32(device), torch.autograd.set_multithreading_enabled(False):
             figures = {"error": trials.largest_error(name, device, dtype)}
-            for key, used in {} if on_cpu else {"seconds": name, "reference_seconds": ""}.items():
-                figures[key] = trials.seconds(name, used, device, dtype)
+            for key, only in {} if on_cpu else {"seconds": name, "reference_seconds": ""}.items():
+                figures[key] = trials.seconds(name, only, device, dtype)
+        for each in () if on_cpu else set(used) & set(trials.TRIALS[name].dtypes):
+            choices.is_chosen(name, device, each)  # so that no training has to wait for the verdict
         log.write(name, "pass" if figures["error"] <= trials.TOLERANCES[dtype] else "FAIL", **figures)
 
 

@@ -1,6 +1,7 @@
 """The checks that precede a kernel's first use."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -58,11 +59,27 @@ def test_each_trial_runs_its_kernel_and_passes(device, small, kernel, monkeypatc
 
 @pytest.mark.slow
 def test_a_trial_is_timed(device, small):
-    with backend.forced(backend.TRITON), torch.no_grad():
-        assert choices._try("triton/gating", device, torch.float32, choices.cache_folder("x")) in (
-            "",
-            choices.SLOWER,
-        )
+    with backend.forced(backend.TRITON):
+        assert trials.fault_of("triton/gating", device, torch.float32) in ("", choices.SLOWER)
+
+
+def test_an_error_is_not_remembered_unless_it_crashed_the_device(device, times, monkeypatch, said):
+    with monkeypatch.context() as broken:
+        broken.setattr(trials, "fault_of", None)
+        assert not choose(device)
+    assert choose(device)
+    shutil.rmtree(choices._folder(device))
+    with monkeypatch.context() as broken, pytest.raises(UserError, match="Start again"):
+        broken.setattr(trials, "fault_of", None)
+        broken.setattr(trials, "has_crashed", lambda device: True)
+        choose(device)
+    assert not choose(device)
+
+
+def test_a_memory_estimate_launches_no_kernel(tiny):
+    config, overrides, flags = tiny("conformer")
+    with backend.forced(backend.TRITON):
+        assert halfstep.check(config, overrides, **flags, device="cpu").memory["activations"]
 
 
 def test_a_good_kernel_is_chosen_and_not_tried_again(device, times, monkeypatch, said):

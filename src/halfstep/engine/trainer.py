@@ -119,7 +119,11 @@ class Trainer(Generic[Batch]):
             for name, each in self.model.named_modules()
             if isinstance(each, LayerStack | PipelineStage)
         )
-        in_layers = (weight for name, weight in self.weights.items() if name.startswith(stacks))
+        in_layers = (
+            weight
+            for name, weight in self.weights.items()
+            if name.startswith(stacks) and not name.endswith("bias")
+        )
         self.optimizer = build_optimizer(config.optimizer, self.weights.values(), in_layers)
         self.loss_scale = LossScale.for_precision(precision, config.trainer)
         self.ema = MovingAverage(self.weights, config.trainer.ema) if config.trainer.ema else None

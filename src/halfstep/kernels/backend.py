@@ -9,7 +9,7 @@ and then the next back end runs, or else the reference. A new back end is a fold
 import functools
 import importlib.util
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
@@ -115,7 +115,8 @@ def _gpu_accepts(folder: str, x: Tensor, module: str) -> bool:
         return False
     if wanted == TRITON:
         return (
-            folder == TRITON
+            not _is_simulating.get()
+            and folder == TRITON
             and (not x.is_cpu or _is_interpreted())
             and choices.is_allowed(f"{folder}/{module}")
         )
@@ -132,10 +133,19 @@ _traced: dict[str, Callable[..., Any]] = {}
 """The kernels that `torch.compile` calls. It gets the references of all other operations, and fuses those."""
 
 
-def prepare_tracing(like: Tensor, *operations: Any) -> bool:
-    """Gives `torch.compile` the Triton kernels of these operations. Returns whether all of them can run."""
+def prepare_tracing(device: torch.device, dtypes: Iterable[torch.dtype], *operations: Any) -> bool:
+    """Gives `torch.compile` the Triton kernels of these operations, if all of them work, however slowly."""
     references = [each.__wrapped__ for each in operations]
-    if is_ready := all(BACKENDS[TRITON](like, each.__module__.rpartition(".")[2]) for each in references):
+    kernels = {f"{TRITON}/{each.__module__.rpartition('.')[2]}" for each in references}
+    is_ready = all(dtype in choices.DTYPES[TRITON] for dtype in dtypes)
+    if in_use() == TRITON:
+        is_ready &= device.type == "cuda" or _is_interpreted()
+    else:
+        is_ready &= device.type == "cuda" and in_use() != REFERENCE and choices.has_triton(device)
+        is_ready = is_ready and all(
+            choices.works(each, device, dtype) for each in kernels for dtype in dtypes
+        )
+    if is_ready:
         _traced.update({each.__name__: implementation(TRITON, each) for each in references})
     return is_ready
 

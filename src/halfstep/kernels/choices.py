@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 
+from halfstep.errors import UserError
 from halfstep.files import atomic_write, cache_folder
 from halfstep.messages import note
 
@@ -85,28 +86,40 @@ def _decide(kernel: str, device: torch.device, dtype: torch.dtype, earlier: bool
     """An earlier choice overrules this GPU's timing, but not a failure."""
     if earlier is False:
         return False
-    path = _folder(device) / f"{_key(kernel, dtype).replace('/', ' ')}.json"
-    try:
-        fault = str(json.loads(path.read_bytes())["fault"])
-    except (OSError, ValueError, LookupError, TypeError):
-        fault = _try(kernel, device, dtype, path)
+    fault = _fault(kernel, device, dtype)
     if fault and not (earlier and fault == SLOWER):
         note(f"the kernel {_key(kernel, dtype)} is replaced by PyTorch's operations, as {fault}")
         return False
     return True
 
 
-def _try(kernel: str, device: torch.device, dtype: torch.dtype, path: Path) -> str:
-    from halfstep.kernels.trials import fault_of
+@functools.cache
+def works(kernel: str, device: torch.device, dtype: torch.dtype) -> bool:
+    return _fault(kernel, device, dtype) in ("", SLOWER)
+
+
+def _fault(kernel: str, device: torch.device, dtype: torch.dtype) -> str:
+    """An error is not cached, as its cause may be a missing compiler or another job on the GPU."""
+    path = _folder(device) / f"{_key(kernel, dtype).replace('/', ' ')}.json"
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return str(json.loads(path.read_bytes())["fault"])
+    from halfstep.kernels.trials import fault_of, has_crashed
 
     _note_trials()
     try:
         with ThreadPoolExecutor(1) as thread:  # which has none of the caller's modes, such as no_grad
             fault = thread.submit(fault_of, kernel, device, dtype).result()
-    except torch.OutOfMemoryError:
-        return "there is too little free memory to check it"
+    except Exception as error:
+        last_line = str(error).strip().rpartition("\n")[2]
+        fault = f"it fails with {type(error).__name__}: {last_line[:200]}"
+        if not has_crashed(device):
+            return fault
     with suppress(OSError), atomic_write(path) as draft:  # home may be read-only
         draft.write_text(json.dumps({"fault": fault}), encoding="utf-8")
+    if has_crashed(device):
+        raise UserError(
+            f"the kernel {_key(kernel, dtype)} crashed on this GPU: {fault}. Start again, and it is left out."
+        )
     return fault
 
 

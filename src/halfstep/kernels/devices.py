@@ -65,7 +65,7 @@ def compute_resources(device: torch.device) -> str:
 def kernels_in_use(device: torch.device) -> str:
     name = backend.in_use()
     if device.type == "cuda" and backend.has_c_kernels():
-        name = backend.TRITON if choices.has_triton(device) else backend.REFERENCE
+        name = backend.TRITON if any(choices.chosen.values()) else backend.REFERENCE
     return f"{name} kernels"
 
 
@@ -76,9 +76,11 @@ def choose_kernels(device: torch.device, dtype: torch.dtype, earlier: Mapping[st
     return {**earlier, **choices.choose_all(device, {dtype, torch.float32}, earlier)}
 
 
-def can_compile_layers(like: torch.Tensor) -> bool:
+def can_compile_layers(device: torch.device, *dtypes: torch.dtype) -> bool:
     """Compiled layers need the kernels that find the utterances through a `DeviceLayout`."""
-    return backend.prepare_tracing(like, attention, depthwise_convolution, gated_depthwise_convolution)
+    return backend.prepare_tracing(
+        device, dtypes, attention, depthwise_convolution, gated_depthwise_convolution
+    )
 
 
 def use_kernels(chosen: Mapping[str, bool]) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -37,23 +37,30 @@ LENGTHS, WIDTH = (411, 397, 380, 377, 352, 349, 331, 320, 305, 129, 64, 1), 512
 """The batch has the size of a Conformer Large's."""
 TOLERANCES = {torch.float32: 0.005, torch.float16: 0.02, torch.bfloat16: 0.05}
 """These bound each result's relative error. In fp32, matmuls have TF32's precision."""
-_ROUNDS, _CALLS = 3, 5
+_ROUNDS, _CALLS, _TIMED_COPIES = 3, 5, 6
+"""Timing takes a batch of QuartzNet's size. With a smaller one, it would measure Python."""
+_NOISE = 1.2
+"""A kernel counts as slower if it takes this many times as long as its reference."""
 
 
 class Inputs:
     """Makes the same random inputs in every run. Those of later runs are not made, or timed, again."""
 
-    def __init__(self, device: torch.device, rounding: torch.dtype, dtype: torch.dtype) -> None:
-        self.layout, self.width, self.dtype = PackedLayout(LENGTHS, device), WIDTH, dtype
-        self.leaves: dict[str, Tensor] = {}
-        self._device, self._rounding, self._generator = device, rounding, torch.Generator().manual_seed(0)
+    def __init__(
+        self, device: torch.device, rounding: torch.dtype, dtype: torch.dtype, copies: int = 1
+    ) -> None:
+        self.layout, self.width, self.dtype = PackedLayout(LENGTHS * copies, device), WIDTH, dtype
+        self.exact, self.leaves = torch.promote_types(dtype, torch.float32), dict[str, Tensor]()
+        self._device, self._rounding = device, rounding
+        self._generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
 
     def random(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self._rounding).float().to(self._device)
+        values = torch.randn(shape, generator=self._generator, device=self._device)
+        return values.to(self._rounding).to(self.exact)
 
-    def weight(self, name: str, *shape: int, gain: float = 1.0, dtype: torch.dtype = torch.float32) -> Tensor:
+    def weight(self, name: str, *shape: int, gain: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         if name not in self.leaves:
-            self.leaves[name] = (self.random(*shape) * gain).to(dtype).requires_grad_()
+            self.leaves[name] = (self.random(*shape) * gain).to(dtype or self.exact).requires_grad_()
         return self.leaves[name]
 
     def frames(self, name: str, *shape: int) -> Tensor:
@@ -66,13 +73,14 @@ class Inputs:
 
 def _attention(is_relative: bool, of: Inputs, rate: float) -> list[Tensor]:
     qkv, heads = of.frames("qkv", 3 * of.width), max(of.width // 64, 1)
+    causal = attention(qkv, of.layout, heads, AttentionContext(right=0), None, rate)
     if not is_relative:
-        contexts = AttentionContext(), AttentionContext(right=0)
-        return [attention(qkv, of.layout, heads, context, None, rate) for context in contexts]
+        return [causal, attention(qkv, of.layout, heads, AttentionContext(), None, rate)]
     positions = of.weight("positions", 2 * of.layout.longest(qkv) - 1, of.width)
     relative = RelativePositions(positions, of.weight("biases", 2, heads, of.width // heads))
     wide = replace(relative, biases=relative.biases.view(2, (heads + 1) // 2, -1))  # as in Parakeet
     return [
+        causal,
         attention(qkv, of.layout, heads, AttentionContext(), relative, rate),
         attention(qkv, of.layout, (heads + 1) // 2, AttentionContext(left=70, right=3), wide, rate),
     ]
@@ -85,7 +93,9 @@ def _convolution(of: Inputs, rate: float) -> list[Tensor]:
         ConvAxis.padded(9, 1, 1, None),
     )
     x, filters = of.frames("normed", of.width), of.weight("filters", of.width, 1, 9)
-    statistics = norm.Statistics(x.detach().float().mean(0), x.detach().float().var(0, False), 1e-3, True)
+    statistics = norm.Statistics(
+        x.detach().to(of.exact).mean(0), x.detach().to(of.exact).var(0, False), 1e-3, True
+    )
     normed = norm.Affine(x, of.weight("scale", of.width), of.weight("shift", of.width), statistics=statistics)
     return [
         activated_depthwise_convolution(x, normed, "silu", filters, of.layout, axis),
@@ -97,7 +107,11 @@ def _convolution(of: Inputs, rate: float) -> list[Tensor]:
 def _norm(of: Inputs, rate: float) -> list[Tensor]:
     factors = [(of.weight(f"weight {n}", of.width), of.weight(f"bias {n}", of.width)) for n in range(2)]
     normed = [norm.batch_norm(of.frames(f"x {n}", of.width), of.layout, *factors[n], 1e-3) for n in range(2)]
-    return [norm.activate([each[0] for each in normed], of.layout, "silu", rate), *normed[0][1:]]
+    fixed = norm.fixed_norm(
+        of.frames("x 0", of.width), of.layout, normed[1][1], normed[1][2], *factors[0], 1e-3
+    )
+    sums = [[each[0] for each in normed], [fixed]]
+    return [*(norm.activate(each, of.layout, "silu", rate) for each in sums), *normed[0][1:]]
 
 
 def _layer_norm(of: Inputs, rate: float) -> list[Tensor]:
@@ -110,7 +124,7 @@ def _layer_norm(of: Inputs, rate: float) -> list[Tensor]:
     return [
         each
         for own in (bias, None)
-        for each in add_and_norm(stream.float(), branch, weight, own, 1e-5, of.dtype)
+        for each in add_and_norm(stream.to(of.exact), branch, weight, own, 1e-5, of.dtype)
     ]
 
 
@@ -156,7 +170,8 @@ def _transducer(of: Inputs, rate: float) -> list[Tensor]:
     predictions = of.weight("predictions", sum(map(len, transcripts)) + len(transcripts), of.width // 4)
     layer = of.weight("weight", of.width + 4, of.width // 4, gain=0.125), of.weight("bias", of.width + 4)
     frames = of.frames("frames", of.width // 4)
-    return [transducer_losses(frames, predictions, *layer, of.layout, transcripts, options)]
+    kinds = options, replace(options, durations=())
+    return [transducer_losses(frames, predictions, *layer, of.layout, transcripts, each) for each in kinds]
 
 
 def _lstm(of: Inputs, rate: float) -> list[Tensor]:
@@ -217,11 +232,11 @@ def results(trial: Trial, inputs: Inputs, rate: float) -> list[Tensor]:
 
 
 def largest_error(kernel: str, device: torch.device, dtype: torch.dtype) -> float:
-    """Returns the largest relative error among the kernel's results, against the reference in fp32."""
+    """Returns the largest relative error among the kernel's results, against the reference in fp64."""
     with choices.only(kernel):
         actual = results(TRIALS[kernel], Inputs(device, dtype, dtype), 0.0)
     with choices.only(""):
-        expected = results(TRIALS[kernel], Inputs(device, dtype, torch.float32), 0.0)
+        expected = results(TRIALS[kernel], Inputs(device, dtype, torch.float64), 0.0)
     pairs = zip(actual, expected, strict=True)
     errors = [F.mse_loss(a.double(), e.double()) / e.double().square().mean() for a, e in pairs]
     return torch.stack(errors).detach().max().sqrt().item()
@@ -229,7 +244,7 @@ def largest_error(kernel: str, device: torch.device, dtype: torch.dtype) -> floa
 
 def seconds(kernel: str, used: str, device: torch.device, dtype: torch.dtype) -> float:
     """Times a kernel's trial while `used` is the only kernel in use."""
-    inputs, times = Inputs(device, dtype, dtype), []
+    inputs, times = Inputs(device, dtype, dtype, _TIMED_COPIES), []
     with choices.only(used):
         for calls in [1, *[_CALLS] * _ROUNDS]:  # the first call compiles
             wait_for(device)
@@ -242,7 +257,7 @@ def seconds(kernel: str, used: str, device: torch.device, dtype: torch.dtype) ->
 
 
 def fault_of(kernel: str, device: torch.device, dtype: torch.dtype) -> str:
-    """Returns why the kernel should not be used, or nothing."""
+    """Returns why the kernel should not be used, or nothing. Errors are raised."""
     is_gpu = device.type == "cuda"
     with (
         torch.cuda.device(device) if is_gpu else nullcontext(),
@@ -250,14 +265,21 @@ def fault_of(kernel: str, device: torch.device, dtype: torch.dtype) -> str:
         torch.autograd.set_multithreading_enabled(False),  # so that `choices.only` holds in backward passes
         fast_fp32(device),
     ):
-        try:
-            for each in TRIALS[kernel].dtypes if TRIALS[kernel].is_mixed else [dtype]:
-                if not (error := largest_error(kernel, device, each)) <= TOLERANCES[each]:
-                    return f"its results differ by {error:.1%}"
-            is_slower = seconds(kernel, kernel, device, dtype) > seconds(kernel, "", device, dtype)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as failure:
-            last_line = str(failure).strip().rpartition("\n")[2]
-            return f"it fails with {type(failure).__name__}: {last_line[:200]}"
+        for each in TRIALS[kernel].dtypes if TRIALS[kernel].is_mixed else [dtype]:
+            if not (error := largest_error(kernel, device, each)) <= TOLERANCES[each]:
+                return f"its results differ by {error:.1%}"
+        with choices.only(kernel):  # the reference has other masks
+            if not all(
+                each.isfinite().all() for each in results(TRIALS[kernel], Inputs(device, dtype, dtype), 0.1)
+            ):
+                return "its results with dropout are not finite"
+        is_slower = seconds(kernel, kernel, device, dtype) > _NOISE * seconds(kernel, "", device, dtype)
     return choices.SLOWER if is_slower else ""
+
+
+def has_crashed(device: torch.device) -> bool:
+    """After an illegal access, every call of CUDA fails."""
+    with suppress(RuntimeError):
+        wait_for(device)
+        return False
+    return True

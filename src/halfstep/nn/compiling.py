@@ -26,10 +26,12 @@ _MOST_PROGRAMS = 64
 
 def compile_layers(model: nn.Module) -> None:
     """Layers whose `needs_lengths` is true, such as those with a stride, stay as they are."""
+    # Each subset of the layers would record its own graphs.
+    has_graphs = not any(getattr(getattr(each, "config", each), "layer_drop", 0) for each in model.modules())
     for layer in layers_of(model):
         if not getattr(layer, "needs_lengths", False):
             norms = [module for module in layer.modules() if isinstance(module, BatchNorm)]
-            vars(layer).update(forward=functools.partial(_run, layer, norms), is_compiled=True)
+            vars(layer).update(forward=functools.partial(_run, layer, norms, has_graphs), is_compiled=True)
 
 
 def begin_micro_batch(model: nn.Module) -> None:
@@ -42,8 +44,8 @@ def begin_micro_batch(model: nn.Module) -> None:
 
 
 @functools.cache
-def _compiled(forward: Callable[..., Tensor], is_on_gpu: bool) -> Callable[..., Tensor]:
-    return torch.compile(forward, dynamic=False, mode="reduce-overhead" if is_on_gpu else None)
+def _compiled(forward: Callable[..., Tensor], has_graphs: bool) -> Callable[..., Tensor]:
+    return torch.compile(forward, dynamic=False, mode="reduce-overhead" if has_graphs else None)
 
 
 @functools.cache
@@ -70,13 +72,21 @@ def _widened(relative: RelativePositions) -> RelativePositions:
 
 
 def _run(
-    layer: nn.Module, norms: list[BatchNorm], x: Any, layout: Any, *others: Any, **options: Any
+    layer: nn.Module,
+    norms: list[BatchNorm],
+    has_graphs: bool,
+    x: Any,
+    layout: Any,
+    *others: Any,
+    **options: Any,
 ) -> Tensor:
     """`x` is the frames, or a list of such tensors."""
     forward, like = type(layer).forward, x if isinstance(x, Tensor) else x[0]
     if not layer.training or like.is_meta or any(norm.pool for norm in norms):
         return forward(layer, x, layout, *others, **options)
-    if not can_compile_layers(like):
+    if not can_compile_layers(
+        like.device, like.dtype, *(each for each in others if isinstance(each, torch.dtype))
+    ):
         _note_uncompiled()
         return forward(layer, x, layout, *others, **options)
     padded = layout.derive("on the device", lambda: _on_device(layout))
@@ -88,7 +98,7 @@ def _run(
     for norm in norms:  # or each length of the list would need its own program
         norm.seen = []
     with torch._dynamo.config.patch(recompile_limit=_MOST_PROGRAMS):
-        out = _compiled(forward, like.is_cuda)(layer, x, padded, *others, **options)
+        out = _compiled(forward, has_graphs and like.is_cuda)(layer, x, padded, *others, **options)
     for norm, seen in zip(norms, earlier, strict=True):
         # The statistics must outlive the graph's memory.
         norm.seen = seen + [(layout.frames, *torch.stack(each[1:3]).unbind(), True) for each in norm.seen]  # type: ignore[misc]

@@ -119,11 +119,11 @@ class PreparedRun:
             using_threads(self.run_plan.config.trainer.threads or threads),
             torch.random.fork_rng([world.device] if self.device_type == "cuda" else []),
         ):
+            kernels |= world.from_first(partial(choose_kernels, world.device, self.precision.dtype, kernels))
+            use_kernels(kernels)
             means = (compute_resources if self.device_type == "cpu" else kernels_in_use)(world.device)
             each = f"{world.size} processes, each on " * (world.size > 1)
             say(f"device: {each}{device_name(world.device)}, {means}")
-            kernels |= world.from_first(partial(choose_kernels, world.device, self.precision.dtype, kernels))
-            use_kernels(kernels)
             yield (world := world.arranged(self.mesh))
             world.leave_groups()
 
