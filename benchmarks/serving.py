@@ -36,9 +36,6 @@ def main() -> None:
 
     keep_freed_memory()  # as the command does
     (model := halfstep.load(args.model, precision=None)).transcribe(paths[0])
-    start = time.perf_counter()
-    expected, offline = [each.text for each in model.transcribe(paths)], time.perf_counter() - start
-    print(f"transcribe: RTFx {seconds / offline:.1f}")
 
     command = [sys.executable, "-m", "halfstep", "serve", args.model, "--port", "0"]
     with (
@@ -57,6 +54,11 @@ def main() -> None:
 
             request(paths[0])
             for number in range(1, args.rounds + 1):
+                start = time.perf_counter()  # before each round, as the host's speed drifts
+                expected, offline = (
+                    [each.text for each in model.transcribe(paths)],
+                    time.perf_counter() - start,
+                )
                 start = time.perf_counter()
                 texts, latencies = zip(*pool.map(request, paths), strict=True)
                 spent, (p50, p99) = time.perf_counter() - start, np.quantile(latencies, [0.5, 0.99])

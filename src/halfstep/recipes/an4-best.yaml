@@ -1,4 +1,4 @@
-# The an4 recipe with Muon and stronger augmentation; about 8 minutes on 2 cores.
+# The an4 recipe with Muon and stronger augmentation; about 9 minutes.
 name: an4-best
 task: ctc
 model:

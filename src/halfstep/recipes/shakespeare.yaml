@@ -1,4 +1,4 @@
-# A small character-level GPT for a text such as Tiny Shakespeare; about 3 minutes on 2 cores.
+# A small character-level GPT for a text such as Tiny Shakespeare; about 3 minutes.
 name: shakespeare
 task: language
 default_tokenizer: characters

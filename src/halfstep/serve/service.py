@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from torch import Tensor
 
 from halfstep.serve.errors import ApiError
 from halfstep.tasks.asr.longform import Window
@@ -17,6 +19,7 @@ from halfstep.tasks.asr.pipeline import Decoding, Options, Pipeline
 from halfstep.tasks.asr.reader import AudioChunk
 
 Result = TypeVar("Result")
+_DECODED_TOGETHER = 6
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,9 @@ class _Job(NamedTuple):
     decoding: Decoding
     chunk: AudioChunk
     done: asyncio.Future[None]
+
+
+_Encoded = tuple[_Job, list[Tensor]]
 
 
 class Service:
@@ -102,17 +108,34 @@ class Service:
         await job.done
 
     async def run_batches(self) -> None:
+        """A step of a transducer's decoder costs nearly the same for one window as for many. So windows that
+        arrive while others are encoded join them, up to a number that keeps the first from waiting long."""
         while True:
-            await self._run_batch([await self._queue.get()])
+            encoded = await self._encode_batch([await self._queue.get()])
+            while (
+                self.options.head == "transducer"
+                and len(encoded) < _DECODED_TOGETHER
+                and not self._queue.empty()
+            ):
+                encoded += await self._encode_batch([])
+            if encoded:
+                self._finish([job for job, _ in encoded], await self.run(partial(self._decode, encoded)))
 
-    async def _run_batch(self, jobs: list[_Job]) -> None:
+    async def _encode_batch(self, jobs: list[_Job]) -> list[_Encoded]:
         while not self._queue.empty() and not self._is_full(jobs):
             jobs.append(self._queue.get_nowait())
         if not (jobs := [job for job in jobs if not job.done.cancelled()]):
-            return
+            return []
         self.metrics.batches.observe(len(jobs))
-        errors = await self.run(lambda: self._advance(jobs))
-        for job, error in zip(jobs, errors, strict=True):
+        results = list(zip(jobs, await self.run(lambda: self._encode(jobs)), strict=True))
+        for job, result in results:
+            if isinstance(result, Exception):
+                self._finish([job], result)
+        return [(job, result) for job, result in results if not isinstance(result, Exception)]
+
+    @staticmethod
+    def _finish(jobs: list[_Job], error: Exception | None) -> None:
+        for job in jobs:
             if not job.done.cancelled():
                 job.done.set_exception(error) if error else job.done.set_result(None)
 
@@ -120,16 +143,19 @@ class Service:
         samples = sum(len(job.chunk.window.samples) for job in jobs if isinstance(job.chunk.window, Window))
         return len(jobs) >= self.options.batch_size or samples >= self.pipeline.batch_samples
 
-    def _advance(self, jobs: list[_Job]) -> list[Exception | None]:
-        """Returns each job's error. A batch that cannot be encoded is tried one job at a time."""
-        chunks, decodings = [job.chunk for job in jobs], [job.decoding for job in jobs]
+    def _encode(self, jobs: list[_Job]) -> list[list[Tensor] | Exception]:
+        """Returns each job's frames or error. A batch that cannot be encoded is tried one job at a time."""
         try:
-            batches = self.pipeline.encode_chunks(chunks, len(chunks), self.options.head)
-            outputs = [frames for _, batch in batches for frames in batch]
+            batches = self.pipeline.encode_chunks([job.chunk for job in jobs], len(jobs), self.options.head)
+            outputs = iter([frames for _, batch in batches for frames in batch])
         except Exception as error:
-            return [each for job in jobs for each in self._advance([job])] if len(jobs) > 1 else [error]
+            return [each for job in jobs for each in self._encode([job])] if len(jobs) > 1 else [error]
+        return [[next(outputs)] if isinstance(job.chunk.window, Window) else [] for job in jobs]
+
+    def _decode(self, encoded: list[_Encoded]) -> Exception | None:
+        jobs, outputs = [job for job, _ in encoded], [frames for _, own in encoded for frames in own]
         try:
-            self.pipeline.advance(decodings, chunks, outputs)
+            self.pipeline.advance([job.decoding for job in jobs], [job.chunk for job in jobs], outputs)
         except Exception as error:
-            return [error] * len(jobs)
-        return [None] * len(jobs)
+            return error
+        return None
