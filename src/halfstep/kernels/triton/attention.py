@@ -20,13 +20,13 @@ from halfstep.kernels.dropout import draw_seed
 from halfstep.kernels.layout import DeviceLayout, Layout, PackedLayout
 from halfstep.kernels.operators import operator
 from halfstep.kernels.triton.functions import dropped, matmul, row_keys
-from halfstep.kernels.triton.launch import Kernel, blocks, power_of_two, zeros
+from halfstep.kernels.triton.launch import Kernel, blocks, power_of_two, with_warps, zeros
 
 LARGEST_HEAD = 128
 _UNLIMITED = 2**29
 _TILINGS = {
     (True, 64, 2): [(64, 4, 2), (32, 4, 2), (32, 4, 2)],
-    (True, 128, 2): [(32, 8, 2), (16, 4, 2), (32, 8, 2)],
+    (True, 128, 2): [(16, 4, 2), (16, 4, 2), (32, 8, 2)],
     (True, 64, 4): [(16, 4, 2), (16, 4, 2), (32, 8, 2)],
     (True, 128, 4): [(16, 4, 1), (16, 8, 1), (16, 4, 2)],
     (False, 64, 2): [(64, 4, 2), (32, 4, 2), (32, 4, 2)],
@@ -116,9 +116,8 @@ def _launch(kernel_number: int, outputs: list[Tensor | None], *arguments: Any) -
         (blocks(qkv.shape[0], block), heads),
         *(qkv, positions, biases, bounds, *outputs, seed if seeds is None else seeds),
         *(qkv.shape[0], distances, left, right, chunk, heads, size, rate, lanes, block),
-        num_warps=warps,
         num_stages=stages,
-        maxnreg=255,
+        **with_warps(warps),
     )
 
 

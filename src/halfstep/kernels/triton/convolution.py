@@ -16,7 +16,7 @@ from halfstep.kernels.layout import DeviceLayout, Layout, PackedLayout
 from halfstep.kernels.norm import Affine, Statistics
 from halfstep.kernels.operators import operator
 from halfstep.kernels.triton.functions import activated
-from halfstep.kernels.triton.launch import Kernel, blocks, zeros
+from halfstep.kernels.triton.launch import Kernel, blocks, with_warps, zeros
 from halfstep.kernels.triton.norm import input_gradient
 
 _FRAMES, _CHANNELS = tl.constexpr(16), tl.constexpr(128)
@@ -105,7 +105,7 @@ def _settings(x: Tensor, taps: Tensor, dilation: int, before: int) -> dict[str, 
     kernel, width = taps.shape
     group = blocks(kernel, blocks(kernel, max(16 // dilation, 1)))
     sizes = {"WIDTH": width, "KERNEL": kernel, "GROUP": group, "DILATION": dilation, "BEFORE": before}
-    return sizes | {"IS_GATED": x.shape[1] > width, "num_warps": x.element_size(), "num_stages": 1}
+    return sizes | {"IS_GATED": x.shape[1] > width, "num_stages": 1, **with_warps(x.element_size())}
 
 
 @operator("CompositeExplicitAutograd", flops=lambda x, taps, *_: 2 * len(x) * taps.numel())

@@ -38,6 +38,11 @@ def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def with_warps(warps: int) -> dict[str, int]:
+    """Also allows all the registers that so many warps can have, or the assembler may spill to use fewer."""
+    return {"num_warps": warps, "maxnreg": min(2048 // warps, 255)}
+
+
 class _Spare(threading.local):
     zeros = torch.empty(0)
 

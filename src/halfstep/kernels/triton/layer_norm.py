@@ -10,7 +10,7 @@ from halfstep.kernels.dropout import draw_seed
 from halfstep.kernels.layer_norm import Branch
 from halfstep.kernels.linear import Matmul
 from halfstep.kernels.triton.functions import dropped, row_keys
-from halfstep.kernels.triton.launch import Kernel, blocks, power_of_two, zeros
+from halfstep.kernels.triton.launch import Kernel, blocks, power_of_two, with_warps, zeros
 
 _WIDEST, _SUMMING_PROGRAMS = 4096, 512
 
@@ -33,7 +33,7 @@ def linear_branch(x: Tensor, matmul: Matmul, bias: Tensor | None, gain: float, r
 
 def _tiling(width: int) -> dict[str, int]:
     lanes = power_of_two(width)
-    return {"WIDTH": width, "LANES": lanes, "ROWS": max(1024 // lanes, 1), "num_warps": max(lanes // 256, 4)}
+    return {"WIDTH": width, "LANES": lanes, "ROWS": max(1024 // lanes, 1), **with_warps(max(lanes // 256, 4))}
 
 
 class _AddAndNorm(torch.autograd.Function):
