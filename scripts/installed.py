@@ -23,7 +23,7 @@ for module in pkgutil.walk_packages(halfstep.__path__, "halfstep."):
         try:
             importlib.import_module(module.name)
         except ModuleNotFoundError as error:
-            if error.name not in sys.argv[1:]:
+            if error.name not in [*sys.argv[1:], "triton"]:
                 raise
 """
 
