@@ -22,7 +22,6 @@ class Placement:
     tp_dim: int | None
     stages: tuple[int, ...]
     """The pipeline stages that hold the weight. A tied embedding is on the first and the last."""
-    is_trained: bool
 
     @property
     def tp_shape(self) -> list[int]:
@@ -61,7 +60,6 @@ def placements(model: nn.Module, parallel_plan: ParallelPlan, mesh: Mesh) -> dic
                 (dim for pattern, dim in parallel_plan.shard_dims.items() if fnmatchcase(name, pattern)), None
             ),
             tuple(sorted(stages[weight])),
-            weight.requires_grad,
         )
         for name, weight in model.named_parameters()
     }

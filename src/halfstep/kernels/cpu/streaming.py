@@ -28,7 +28,7 @@ class _Stream:
         self, layers: Sequence[LayerWeights], heads: int, context: AttentionContext, eps: float
     ) -> None:
         assert context.left is not None
-        self._heads, self._left, self._chunk, self._eps = heads, context.left, context.chunk, eps
+        self._left, self._chunk, self._eps = context.left, context.chunk, eps
         self._most, self._held = -(-_ROWS_AT_ONCE // context.chunk) * context.chunk, 0
         self._capacity = context.left + self._most
         # An odd number of cache lines keeps the rows in different cache sets.

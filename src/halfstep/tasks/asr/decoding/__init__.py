@@ -34,6 +34,11 @@ class Hypothesis:
         """It grows by 0.5 with each certain token, and falls with each doubtful one."""
         return sum(self.probabilities) - len(self.probabilities) / 2
 
+    @property
+    def columns(self) -> tuple[list[Any], ...]:
+        """The lists that have an entry for each token."""
+        return self.tokens, self.starts, self.ends, self.probabilities
+
     def insert(self, index: int, token: int, start: int, end: int, probability: float) -> None:
         self.tokens.insert(index, token)
         self.starts.insert(index, start)
@@ -41,8 +46,7 @@ class Hypothesis:
         self.probabilities.insert(index, probability)
 
     def keep(self, is_kept: Sequence[bool]) -> None:
-        columns: list[list[Any]] = [self.tokens, self.starts, self.ends, self.probabilities]
-        for column in columns:
+        for column in self.columns:
             column[:] = compress(column, is_kept)
 
     def copy(self) -> Hypothesis:

@@ -1,7 +1,7 @@
 """Greedy decoding."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -44,13 +44,7 @@ class GreedyCtcDecoder(Decoder):
         if len(starts) and hypothesis.ends[-1:] == [first] and hypothesis.tokens[-1] == classes[0]:
             hypothesis.ends[-1], is_new[0] = int(bounds[1]), False  # one token across two chunks
             hypothesis.probabilities[-1] = max(hypothesis.probabilities[-1], float(runs[3][0]))
-        columns: list[list[Any]] = [
-            hypothesis.tokens,
-            hypothesis.starts,
-            hypothesis.ends,
-            hypothesis.probabilities,
-        ]
-        for column, values in zip(columns, runs, strict=True):
+        for column, values in zip(hypothesis.columns, runs, strict=True):
             column += values[is_new].tolist()
 
     def boundary(self, earlier: Tensor, later: Tensor, cut: int) -> int:
