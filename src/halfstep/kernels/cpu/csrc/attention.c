@@ -65,11 +65,7 @@ static void multiply(const Job *job, Matrix c, Matrix a, Matrix b, int64_t rows,
             float *to = from(c, i, j).at, *left = from(a, i, 0).at;
             const int64_t whole_vectors = max64(2, ceil_div(columns - j, LANES)) * LANES;
             const Tile tile = {to, c.row, rows - i, whole_vectors, add ? to : NULL, c.row};
-            const Prefetch none = {(char *)to};
-            if (job->bf16) multiply_pairs(&tile, left, a.row, a.column, b.at + j, b.row, ceil_div(depth, 2), none);
-            // One of a's strides is 1. Without this hint, GCC copies the loop and spills its sums.
-            else if (a.column == 1) multiply_tile(FLOATS, tile, left, a.row, 1, b.at + j, b.row, depth, none);
-            else multiply_tile(FLOATS, tile, left, 1, a.column, b.at + j, b.row, depth, none);
+            multiply_tile(job->bf16, &tile, left, a.row, a.column, b.at + j, b.row, ceil_div(depth, 1 + job->bf16), (Prefetch){(char *)to});
         }
 }
 

@@ -9,12 +9,6 @@
 
 enum { DEPTH = 512, COPY_PITCH = DEPTH + 16 };  // The first is the most terms that a tile adds in one go.
 
-void multiply_pairs(const Tile *tile, const float *a, int64_t a_stride, int64_t a_step, const float *b, int64_t b_step,
-                    int64_t depth, Prefetch ahead) {
-    if (pairs_form() == PAIRS) multiply_tile(PAIRS, *tile, a, a_stride, a_step, b, b_step, depth, ahead);
-    else multiply_tile(WIDENED_PAIRS, *tile, a, a_stride, a_step, b, b_step, depth, ahead);
-}
-
 // Copies [rows, width] of a matrix into panels of `panel` columns, with zeros to fill the last.
 // With `in_pairs`, every two rows become one row of pairs.
 INLINE void pack(float *packed, const void *matrix, const bool is_bf16, int64_t stride, int64_t rows, int64_t width,
@@ -159,8 +153,7 @@ static void product_task(const void *context, int64_t index, void *scratch) {
                                        k ? sums + at : job.bias ? job.bias + j : NULL, k ? job.out_step : 0, bf16};
                     const Prefetch next_row = {(const char *)(a + (ROWS + n % ROWS) * job.row_step), 16};
                     const float *b = panels + (j - first) * pitch;
-                    if (job.bf16) multiply_pairs(&tile, a, job.row_step, 1, b, PANEL, depth, next_row);
-                    else multiply_tile(FLOATS, tile, a, job.row_step, 1, b, PANEL, depth, next_row);
+                    multiply_tile(job.bf16, &tile, a, job.row_step, 1, b, PANEL, depth, next_row);
                 }
                 if (is_last && job.activation)
                     activate_block(sums + i * job.out_step + first, job.out_step, rows, last - first, job.activation);
@@ -194,7 +187,7 @@ static void streaming_task(const void *context, int64_t index, void *scratch) {
                                        k ? job.columns : 0};
                     const Prefetch ahead = {(const char *)(b + to_next) + i / ROWS * panel_bytes / tiles,
                                             min64(64, ceil_div(16 * PANEL, tiles))};
-                    multiply_tile(FLOATS, tile, a + i * COPY_PITCH, COPY_PITCH, 1, b, PANEL, depth, ahead);
+                    multiply_tile(false, &tile, a + i * COPY_PITCH, COPY_PITCH, 1, b, PANEL, depth, ahead);
                 }
                 if (k + depth == terms)
                     activate_block(out + i * job.columns + first, job.columns, rows, last - first, job.activation);
@@ -273,6 +266,20 @@ typedef struct {
     bool add, bf16;
 } CorrelationJob;
 
+// Columns of the frames that are packed next. Each tile fetches one line of as many frames as it has time for.
+typedef struct { const char *at; int64_t step, lines, done; } Upcoming;
+
+INLINE Upcoming upcoming(const void *matrix, int64_t first, int64_t step, int64_t columns, const bool bf16) {
+    return (Upcoming){element(matrix, first, bf16), step * (bf16 ? 2 : 4), ceil_div(columns, 16 << bf16), 0};
+}
+
+INLINE bool is_fetched(const Upcoming *next, const bool bf16) { return next->done == next->lines * (4 << bf16); }
+
+INLINE Prefetch take_turn(Upcoming *next, const bool bf16) {
+    const int64_t turn = next->done++, turns = 4 << bf16;
+    return (Prefetch){next->at + turn % turns * (FRAMES / 4) * next->step + turn / turns * 64, next->step};
+}
+
 INLINE void correlate(const CorrelationJob job, int64_t index, float *strip, const bool bf16) {
     const int64_t across = ceil_div(job.columns, job.task_columns), most = FRAMES << bf16;
     const int64_t first_row = index / across * job.task_rows, last_row = min64(job.rows, first_row + job.task_rows);
@@ -281,23 +288,19 @@ INLINE void correlate(const CorrelationJob job, int64_t index, float *strip, con
     for (int64_t t = 0; t < job.frames; t += most) {
         const int64_t frames = min64(most, job.frames - t), depth = ceil_div(frames, 1 + bf16);
         pack(panels, element(job.b, t * job.b_step + first, bf16), bf16, job.b_step, frames, width, PANEL, bf16);
+        Upcoming next_b = upcoming(job.b, (t + most) * job.b_step + first, job.b_step, t + most < job.frames ? width : 0, bf16);
         for (int64_t top = first_row; top < last_row; top += STRIP) {
             const int64_t height = min64(STRIP, last_row - top);
             pack(strip, element(job.a, t * job.a_step + top, bf16), bf16, job.a_step, frames, height, STRIP, bf16);
             const int64_t next = top + STRIP < last_row ? t * job.a_step + top + STRIP : (t + most) * job.a_step + first_row;
-            int64_t n = 0;
+            Upcoming next_a = upcoming(job.a, next, job.a_step, STRIP, bf16);
             for (int64_t i = top; i < top + height; i += ROWS)
-                for (int64_t j = 0; j < width; j += PANEL, n++) {
+                for (int64_t j = 0; j < width; j += PANEL) {
                     float *c = job.out + i * job.columns + first + j;
                     const Tile tile = {c, job.columns, last_row - i, width - j, t || job.add ? c : NULL, job.columns};
-                    // The first tiles fetch the next strip, each one line of as many rows as it has time for.
-                    const int64_t lines = 3 - bf16, row = n / lines * (FRAMES / 4);
-                    Prefetch ahead = {(char *)c};
-                    if (row < most)
-                        ahead = (Prefetch){(char *)element(job.a, next + row * job.a_step, bf16) + n % lines * 64,
-                                           job.a_step * (bf16 ? 2 : 4)};
-                    if (bf16) multiply_pairs(&tile, strip + i - top, 1, STRIP, panels + j * depth, PANEL, depth, ahead);
-                    else multiply_tile(FLOATS, tile, strip + i - top, 1, STRIP, panels + j * depth, PANEL, depth, ahead);
+                    const Prefetch ahead = !is_fetched(&next_a, bf16) ? take_turn(&next_a, bf16)
+                                         : !is_fetched(&next_b, bf16) ? take_turn(&next_b, bf16) : (Prefetch){(char *)c};
+                    multiply_tile(bf16, &tile, strip + i - top, 1, STRIP, panels + j * depth, PANEL, depth, ahead);
                 }
         }
     }

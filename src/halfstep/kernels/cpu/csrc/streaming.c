@@ -27,7 +27,7 @@ static void product(float *c, int64_t c_step, const float *a, int64_t a_step, co
     for (int64_t j = 0; j < columns; j += PANEL)
         for (int64_t i = 0; i < rows; i += ROWS) {
             const Tile tile = {c + i * c_step + j, c_step, rows - i, columns - j};
-            multiply_tile(FLOATS, tile, a + i * a_step, a_step, 1, b + j, b_step, depth, (Prefetch){(char *)c});
+            multiply_tile(false, &tile, a + i * a_step, a_step, 1, b + j, b_step, depth, (Prefetch){(char *)c});
         }
 }
 

@@ -33,7 +33,7 @@ typedef struct {
     int64_t c_stride, rows, columns;
     const float *start;  // what the sums start from: zeros if NULL, else a row of bias or sums so far
     int64_t start_stride;
-    bool bf16;  // the type of C, which only `multiply_pairs` heeds
+    bool bf16;  // the type of C, which only a tile of pairs heeds
 } Tile;
 
 // Adds one float, or one pair, of each row of A.
@@ -53,63 +53,12 @@ INLINE void add_term(vec sums[ROWS][VECTORS], const float *const *a_rows, int64_
     }
 }
 
-INLINE void store_tile(Tile tile, vec sums[ROWS][VECTORS], const int vectors, const bool bf16) {
-    if (tile.columns >= vectors * LANES) {
-        UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int v = 0; v < vectors; v++) {
-            if (i >= tile.rows) return;
-            vec start = tile.start ? load(tile.start, i * tile.start_stride + v * LANES, LANES, false) : splat(0);
-            store(tile.c, i * tile.c_stride + v * LANES, LANES, bf16, start + sums[i][v]);
-        }
-        return;
-    }
-    vec edge[ROWS][VECTORS];
-    UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int v = 0; v < vectors; v++) edge[i][v] = sums[i][v];
-    for (int64_t i = 0; i < min64(ROWS, tile.rows); i++)
-        FOR_VECTORS(j, count, 0, tile.columns,
-            vec start = tile.start ? load(tile.start, i * tile.start_stride + j, count, false) : splat(0);
-            store(tile.c, i * tile.c_stride + j, count, bf16, start + edge[i][j / LANES]);
-        );
-}
-
 // The lines that a tile prefetches: one for every four terms, `step` bytes apart.
 typedef struct { const char *at; int64_t step; } Prefetch;
 
 INLINE void prefetch_next(Prefetch *ahead) { __builtin_prefetch(ahead->at, 0, 2), ahead->at += ahead->step; }
 
-INLINE void multiply_vectors(const int vectors, const int form, Tile tile, const float *a, int64_t a_stride,
-                             const int64_t a_step, const float *b, const int64_t b_step, int64_t depth, Prefetch ahead) {
-    const bool bf16 = form != FLOATS && tile.bf16;
-    const float *a_rows[ROWS];
-    vec sums[ROWS][VECTORS];
-    UNROLL for (int i = 0; i < ROWS; i++) {
-        a_rows[i] = a + min64(i, tile.rows - 1) * a_stride;
-        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = splat(0);
-        UNROLL for (int column = 0; column < vectors * LANES; column += 16)
-            __builtin_prefetch(element(tile.c, i * tile.c_stride + column, bf16));
-    }
-    int64_t k = 0;
-    for (; k + 4 <= depth; k += 4) {
-        prefetch_next(&ahead);
-        _Pragma("GCC unroll 2") for (int j = 0; j < 4; j++)
-            add_term(sums, a_rows, (k + j) * a_step, b + (k + j) * b_step, ROWS, vectors, form);
-    }
-    for (; k < depth; k++) add_term(sums, a_rows, k * a_step, b + k * b_step, ROWS, vectors, form);
-    if (bf16) store_tile(tile, sums, vectors, true);
-    else store_tile(tile, sums, vectors, false);
-}
-
-// C = start + A B, where A[i, k] is a[i * a_stride + k * a_step] and B[k, j] is b[k * b_step + j].
-// Whole vectors of B's columns are read, however few C has.
-INLINE void multiply_tile(const int form, Tile tile, const float *a, int64_t a_stride, const int64_t a_step,
-                          const float *b, const int64_t b_step, int64_t depth, Prefetch ahead) {
-#define WITH(vectors) multiply_vectors(vectors, form, tile, a, a_stride, a_step, b, b_step, depth, ahead)
-    // Fewer than two vectors would leave too few sums to keep the multipliers busy.
-    if (VECTORS == 2 || tile.columns > PANEL - LANES) WITH(VECTORS);
-    else if (tile.columns > PANEL / 2) WITH(VECTORS - 1);
-    else WITH(VECTORS / 2);
-#undef WITH
-}
-
-// The same for A and B in pairs. `depth` counts pairs.
-void multiply_pairs(const Tile *tile, const float *a, int64_t a_stride, int64_t a_step, const float *b, int64_t b_step,
-                    int64_t depth, Prefetch ahead);
+// C = start + A B, where A[i, k] is a[i * a_stride + k * a_step] and B[k, j] is b[k * b_step + j]. The terms are floats
+// or pairs, and `depth` counts them. Whole vectors of B's columns are read, however few C has.
+void multiply_tile(bool in_pairs, const Tile *tile, const float *a, int64_t a_stride, int64_t a_step, const float *b,
+                   int64_t b_step, int64_t depth, Prefetch ahead);
