@@ -77,7 +77,7 @@ def gated_depthwise_convolution(
     return out if bias is None else out + bias.to(out.dtype)
 
 
-@operation("triton")
+@operation("cpu", "triton")
 def activated_depthwise_convolution(
     like: Tensor, normed: Affine, activation: str, weight: Tensor, layout: Layout, axis: ConvAxis
 ) -> Tensor:

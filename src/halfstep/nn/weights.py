@@ -221,9 +221,9 @@ class TimeConv(Weighted):
         return ConvAxis.padded(self.weight.shape[2], self.stride, self.dilation, self.lookahead)
 
     def after_activation(self, normed: Normed, layout: Layout, activation: str, rate: float) -> Tensor:
-        """Convolves `activate([normed], ...)`, which a GPU's depthwise kernel need not store."""
+        """Convolves `activate([normed], ...)`, which a depthwise kernel need not store."""
         is_simple = self.weight.shape[1] == self.copies == 1 and self.bias is None and not rate
-        if not (is_simple and isinstance(normed, Affine) and normed.statistics):
+        if not (is_simple and isinstance(normed, Affine)):
             return self(activate([normed], layout, activation, rate), layout)
         weight = self.weight_for(normed.x)
         return activated_depthwise_convolution(normed.x, normed, activation, weight, layout, self.axis)

@@ -14,7 +14,7 @@ from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.linear import Matmul
 from halfstep.kernels.norm import Affine, group_statistics
 
-_FUSED_ACTIVATIONS = ["identity", "relu", "silu", "gelu"]  # in the order of the enum in norm.c
+ACTIVATIONS = ["identity", "gelu", "silu", "relu"]  # in the order of the enum in activation.h
 
 
 def batch_norm(
@@ -62,7 +62,7 @@ def shifted(x: Tensor, layout: Layout, bias: Tensor | None) -> Affine | None:
 def activate_affine(
     like: Tensor, branches: list[Affine], layout: Layout, activation: str, rate: float
 ) -> Tensor:
-    if activation not in _FUSED_ACTIVATIONS:
+    if activation not in ACTIVATIONS:
         return norm.activate([norm.activate(branches, layout)], layout, activation, rate)
     assert isinstance(layout, PackedLayout)
     assert all((branch.x.dtype, branch.x.shape) == (like.dtype, like.shape) for branch in branches)
@@ -70,7 +70,7 @@ def activate_affine(
     factors = [factor.float() for factor in (shift, *(branch.scale for branch in branches))]
     if any(factor.ndim > 1 for factor in factors):
         factors = [factor.expand(len(layout), like.shape[1]) for factor in factors]
-    settings = (_FUSED_ACTIVATIONS.index(activation), rate, draw_seed(rate), layout.offsets)
+    settings = (ACTIVATIONS.index(activation), rate, draw_seed(rate), layout.offsets)
     return _Activate.apply(settings, *factors, *(branch.x for branch in branches))
 
 

@@ -1,4 +1,4 @@
-// The activations that an inference matmul can apply to its output.
+// The activations that a kernel can apply on the way.
 #pragma once
 #include "gelu.h"
 
@@ -24,6 +24,24 @@ INLINE vec activated(vec x, int64_t activation) {
     if (activation == WITH_RELU) return choose(x < 0.0f, splat(0), x);
     return activation == WITH_GELU ? gelu(x) : x;
 }
+
+// Turns the gradient of `activated(x)` into that of x. Here as there, a NaN goes through.
+INLINE vec through_activation(vec grad, vec x, int64_t activation) {
+    if (activation == WITH_RELU) return choose(x <= 0.0f, splat(0), grad);
+    if (activation == WITH_GELU) return grad * gelu_slope(x);
+    if (activation != WITH_SILU) return grad;
+    const vec sigmoid = 1.0f / sigmoid_denominator(x);
+    return grad * sigmoid * (1.0f + x * (1.0f - sigmoid));
+}
+
+// Runs the statement with `activation` as a constant.
+#define WITH_ACTIVATION(activation, which, ...)                                                 \
+    do {                                                                                        \
+        if ((which) == WITH_RELU) { const int activation = WITH_RELU; __VA_ARGS__; }            \
+        else if ((which) == WITH_SILU) { const int activation = WITH_SILU; __VA_ARGS__; }       \
+        else if ((which) == WITH_GELU) { const int activation = WITH_GELU; __VA_ARGS__; }       \
+        else { const int activation = NO_ACTIVATION; __VA_ARGS__; }                             \
+    } while (0)
 
 // Works in place, on [rows, columns] of a matrix that a matmul has just written.
 static inline void activate_block(float *block, int64_t stride, int64_t rows, int64_t columns, int64_t activation) {

@@ -1,42 +1,56 @@
 // Depthwise convolution along time on packed [frames, channels] matrices, with stride 1:
-//     out[t, c] = sum over k of weight[c, k] * x[t - left + k * dilation, c], within each utterance.
+//     out[t, c] = sum over k of weight[c, k] * input[t - left + k * dilation, c], within each utterance.
+// The input is x, or else activation(x * scale + shift), which is then never stored.
 //
-// A task copies a tile of a strip of channels into its scratch space, time-major for each vector and
-// with zeros outside the utterance. There the output and both gradients are one and the same
-// correlation. Frames a dilation apart form a tile of their own, so the correlation never sees it.
+// A tile of one vector of channels is copied to scratch space that fits the first-level cache, with zeros outside the
+// utterance. There the output and both gradients are one and the same correlation. Frames a dilation apart form a tile
+// of their own, so the correlation never sees it.
 // In bf16, a term is a pair of consecutive taps, and the signal holds each frame paired with the next.
+#include "activation.h"
 #include "tasks.h"
-#include "vector.h"
 
 enum {
     STRIP = 64,  // channels in a task
     VECTORS = STRIP / LANES,
-    TILE = 252,  // frames
-    TAPS = 3,    // with 12 sums and one input, these fill AVX2's 16 registers
+    TILE = 144,  // frames
+    BLOCK = 12,  // sums
+    TAPS = LANES == 16 ? 4 : 3,  // with the sums and one input, three fill AVX2's 16 registers
     SLACK = 10,  // zeros after each buffer, since blocks of sums and taps run past the end
-    AHEAD = 12,  // rows to prefetch: a strip's rows are too far apart for the hardware to follow
 };
 
 typedef struct {
-    const void *signal;  // x, or in the backward pass the output's gradient
-    const void *x;       // backward only
-    const float *weight;  // [kernel, channels]
-    void *out;           // the output or x's gradient; NULL if that is not needed
-    float *weight_grad;  // backward only: [parts, kernel, channels], to be summed over the parts
+    const void *x;
+    const float *scale, *shift;  // [channels], or NULL
+    const float *weight;         // [channels, kernel]
+    void *out;                   // in the backward pass its gradient, which is only read
+    void *x_grad;                // from here on, backward only; NULL if it is not needed
+    float *grads;                // [parts, kernel + 2, channels]: of the taps, the scale and the shift, to be summed
     const int64_t *offsets;
-    int64_t utterances, channels, kernel, dilation, left, parts;
-    bool bf16;
+    int64_t utterances, channels, kernel, dilation, left, activation, parts, task_parts;
+    bool bf16, streams;
 } Job;
 
+// The strip's later rows in three matrices. They lie too far apart for the hardware to follow, so the correlation
+// fetches them at an even pace. `position` and `pace` count 2^-16 of a cache line.
+typedef struct { const char *at[3]; int64_t step, position, pace; } Upcoming;
+
+INLINE void fetch_line(Upcoming *next, const bool bf16) {
+    const uint64_t lines = STRIP * (bf16 ? 2 : 4) / 64, line = next->position >> 16;
+    UNROLL for (int n = 0; n < 3; n++) __builtin_prefetch(next->at[n] + line / lines * next->step + line % lines * 64, 0, 2);
+    next->position += next->pace;
+}
+
 // out[i] (+)= sum over k of taps[k] * signal[i + k], or signal[i + 2 k] with pairs, for `size` values of i.
-INLINE void correlate_block(vec *out, const vec *signal, const vec *taps, int64_t first, int64_t last,
-                            const int size, bool add, const int form) {
+INLINE void correlate_block(vec *out, const vec *signal, const vec *taps, int64_t first, int64_t last, bool add,
+                            Upcoming *upcoming, const int size, const int form) {
     const int step = form == FLOATS ? 1 : 2;
-    vec sums[12];
-    UNROLL for (int i = 0; i < size; i++) sums[i] = add ? out[i] : splat(0);
+    Upcoming next = *upcoming;
+    vec sums[BLOCK];
+    UNROLL for (int i = 0; i < size; i++) sums[i] = splat(0);
     for (int64_t k = first; k < last; k += TAPS) {
         vec tap[TAPS];
         UNROLL for (int j = 0; j < TAPS; j++) tap[j] = taps[k + j];
+        fetch_line(&next, form != FLOATS);
         UNROLL for (int i = 0; i < size + step * (TAPS - 1); i++) {
             vec value = signal[step * k + i];
             UNROLL for (int j = TAPS - 1; j >= 0; j--) {
@@ -45,33 +59,25 @@ INLINE void correlate_block(vec *out, const vec *signal, const vec *taps, int64_
             }
         }
     }
+    if (add) UNROLL for (int i = 0; i < size; i++) sums[i] += out[i];
     UNROLL for (int i = 0; i < size; i++) out[i] = sums[i];
+    upcoming->position = next.position;
 }
 
 typedef struct { int64_t begin, end; } Range;
 
-// The next tile's rows of two matrices, which are prefetched while this tile is computed.
-typedef struct { const char *first, *second; int64_t step; } NextRows;
-
-// Taps that would meet only the zeros outside `real` are skipped.
-INLINE void correlate_in(const int form, vec *out, int64_t count, const vec *signal, Range real, const vec *taps,
-                         int64_t tap_count, bool add, NextRows next) {
-    const int step = form == FLOATS ? 1 : 2;
-    for (int64_t i = 0, size; i < count; i += size) {
-        int64_t left = count - i;
-        size = left > 16 || (left > 8 && left <= 12) ? 12 : left > 4 ? 8 : 4;
-        int64_t first = max64(0, real.begin - i - size + 1) / step, last = ceil_div(min64(tap_count, real.end - i), step);
-        for (int64_t row = i; next.step && row < i + size; row++)
-            __builtin_prefetch(next.first + row * next.step, 0, 2), __builtin_prefetch(next.second + row * next.step, 0, 2);
-        if (size == 12) correlate_block(out + i, signal + i, taps, first, last, 12, add, form);
-        else if (size == 8) correlate_block(out + i, signal + i, taps, first, last, 8, add, form);
-        else correlate_block(out + i, signal + i, taps, first, last, 4, add, form);
-    }
-}
-
-static void correlate(bool bf16, vec *out, int64_t count, const vec *signal, Range real, const vec *taps,
-                      int64_t tap_count, bool add, NextRows next) {
-    WITH_FORM(form, bf16, correlate_in(form, out, count, signal, real, taps, tap_count, add, next));
+// Computes the next few of `count` sums, from the `i`-th on, and returns how many. Taps that would meet only the zeros
+// outside `real` are skipped.
+static __attribute__((noinline)) int64_t correlate(vec *out, int64_t i, int64_t count, const vec *signal, Range real,
+                                                   const vec *taps, int64_t tap_count, bool add, Upcoming *next, bool bf16) {
+    const int64_t left = count - i, size = left > 16 || (left > 8 && left <= BLOCK) ? BLOCK : left > 4 ? 8 : 4;
+    const int64_t first = max64(0, real.begin - i - size + 1) >> bf16, last = (min64(tap_count, real.end - i) + bf16) >> bf16;
+#define WITH(size) WITH_FORM(form, bf16, correlate_block(out, signal + i, taps, first, last, add, next, size, form))
+    if (size == BLOCK) WITH(BLOCK);
+    else if (size == 8) WITH(8);
+    else WITH(4);
+#undef WITH
+    return min64(size, left);
 }
 
 // In place, pairs every `step`-th of these rounded values with the next. The zeros after them stay zeros.
@@ -81,111 +87,150 @@ INLINE void pair_up(vec *values, int64_t count, const int step) {
     for (int64_t i = pairs; step > 1 && i < pairs + TAPS; i++) values[i] = splat(0);
 }
 
-// Where a tile's rows lie in a matrix, counted in elements.
-typedef struct { int64_t start, step, width; } Rows;
+// One vector of channels, with what lasts from tile to tile.
+typedef struct {
+    int64_t channel, count;
+    vec scale, shift, *taps, *grads;
+} Lanes;
 
-INLINE void prefetch_row(const void *matrix, int64_t index, bool bf16) {
-    const int size = bf16 ? 2 : 4;
-    for (int byte = 0; byte < STRIP * size; byte += 64)
-        __builtin_prefetch((const char *)matrix + index * size + byte);
+// Where a tile lies, counted in elements. Its context is `span` rows from `context` on, of which `real` are not padding.
+typedef struct { int64_t start, context, step, length, span; Range real; } Tile;
+
+typedef struct { vec *signal, *x, *input; } Buffers;
+
+INLINE void gather(vec *to, const void *matrix, int64_t start, int64_t step, Range real, int64_t length, int count, bool bf16) {
+    for (int64_t j = real.begin; j < real.end; j++) to[j] = load(matrix, start + j * step, count, bf16);
+    memset(to, 0, real.begin * sizeof(vec));
+    memset(to + real.end, 0, (length + SLACK - real.end) * sizeof(vec));
 }
 
-// Copies the rows in `real` to the buffer, and zeros up to `length` around them.
-INLINE void gather(vec *buffer, int64_t pitch, int64_t length, const void *matrix, Rows rows, Range real,
-                   bool bf16) {
-    for (int64_t j = real.begin; j < real.end; j++) {
-        int64_t index = rows.start + j * rows.step;
-        prefetch_row(matrix, index + AHEAD * rows.step, bf16);
-        vec *to = buffer + j;
-        FOR_VECTORS(c, count, 0, rows.width, *to = load(matrix, index + c, count, bf16); to += pitch;);
-    }
-    for (int v = 0; v < VECTORS; v++) {
-        memset(buffer + v * pitch, 0, real.begin * sizeof(vec));
-        memset(buffer + v * pitch + real.end, 0, (length + SLACK - real.end) * sizeof(vec));
-    }
-}
-
-INLINE void scatter(const vec *buffer, int64_t pitch, int64_t length, void *matrix, Rows rows, bool bf16) {
-    for (int64_t j = 0; j < length; j++) {
-        int64_t index = rows.start + j * rows.step;
-        prefetch_row(matrix, index + AHEAD * rows.step, bf16);
-        const vec *from = buffer + j;
-        FOR_VECTORS(c, count, 0, rows.width, store(matrix, index + c, count, bf16, *from); from += pitch;);
+INLINE void apply_activation(vec *to, const vec *x, Range rows, const Lanes lanes, const int activation, const bool bf16) {
+    for (int64_t j = rows.begin; j < rows.end; j++) {
+        const vec input = activated(x[j] * lanes.scale + lanes.shift, activation);
+        to[j] = bf16 ? rounded(input) : input;
     }
 }
 
-// Odd, so that the vectors of one frame fall into different cache sets.
-static int64_t pitch_for(int64_t length) { return (length + SLACK) | 1; }
-
-static size_t scratch_bytes(int64_t kernel) {
-    return (3 * pitch_for(TILE + kernel) + 2 * pitch_for(kernel)) * VECTORS * sizeof(vec);
+INLINE void forward_tile(const Job job, const Lanes lanes, const Tile tile, vec *signal, Upcoming *next,
+                         const int count, const bool bf16) {
+    gather(signal, job.x, tile.context + lanes.channel, tile.step, tile.real, tile.span, count, bf16);
+    if (job.scale) WITH_ACTIVATION(activation, job.activation, apply_activation(signal, signal, tile.real, lanes, activation, bf16));
+    if (bf16) pair_up(signal, tile.real.end, 1);
+    for (int64_t i = 0, size; i < tile.length; i += size) {
+        vec sums[BLOCK];
+        size = correlate(sums, i, tile.length, signal, tile.real, lanes.taps, job.kernel, false, next, bf16);
+        for (int64_t n = 0; n < size; n++)
+            store_or_stream(job.out, tile.start + (i + n) * tile.step + lanes.channel, count, bf16, job.streams, sums[n]);
+    }
 }
 
-INLINE void convolve_strip(const Job *job, int64_t task, vec *scratch, bool bf16) {
+// Turns gradients of the input into those of x, in place.
+INLINE void undo_activation(vec *grads, const vec *x, int64_t rows, const Lanes lanes, vec *totals, const int activation) {
+    vec of_scale = totals[0], of_shift = totals[1];
+    for (int64_t j = 0; j < rows; j++) {
+        const vec grad = through_activation(grads[j], x[j] * lanes.scale + lanes.shift, activation);
+        of_scale += grad * x[j], of_shift += grad, grads[j] = grad * lanes.scale;
+    }
+    totals[0] = of_scale, totals[1] = of_shift;
+}
+
+INLINE void backward_tile(const Job job, const Lanes lanes, const Tile tile, const Buffers buffers, Upcoming *next,
+                          const int count, const bool bf16) {
+    const Range own = {0, tile.length};
+    vec *signal = buffers.signal, *input = job.scale ? buffers.input : buffers.x;
+    gather(signal, job.out, tile.context + lanes.channel, tile.step, tile.real, tile.span, count, bf16);
+    gather(buffers.x, job.x, tile.start + lanes.channel, tile.step, own, tile.length, count, bf16);
+    if (job.scale) {
+        WITH_ACTIVATION(activation, job.activation, apply_activation(input, buffers.x, own, lanes, activation, bf16));
+        memset(input + tile.length, 0, SLACK * sizeof(vec));
+    }
+    if (bf16) pair_up(signal, tile.real.end, 1), pair_up(input, tile.length, 2);
+    for (int64_t k = 0; k < job.kernel;)
+        k += correlate(lanes.grads + 2 + k, k, job.kernel, signal, tile.real, input, tile.length, true, next, bf16);
+    for (int64_t i = 0, size; job.x_grad && i < tile.length; i += size) {
+        vec sums[BLOCK];
+        size = correlate(sums, i, tile.length, signal, tile.real, lanes.taps, job.kernel, false, next, bf16);
+        if (job.scale)
+            WITH_ACTIVATION(activation, job.activation, undo_activation(sums, buffers.x + i, size, lanes, lanes.grads, activation));
+        for (int64_t n = 0; n < size; n++)
+            store_or_stream(job.x_grad, tile.start + (i + n) * tile.step + lanes.channel, count, bf16, job.streams, sums[n]);
+    }
+}
+
+INLINE void convolve_tile(const Job *job, const Lanes *strip, int64_t vectors, Tile tile, Buffers buffers, const bool bf16) {
+    const int64_t ahead = tile.context + (TILE + job->kernel) * tile.step + strip->channel;
+    const int64_t lines = tile.length * STRIP * (bf16 ? 2 : 4) / 64;
+    // Some taps are skipped, so the pace allows for fewer turns of the inner loop than this.
+    const int64_t turns = vectors * ceil_div(tile.length, BLOCK) * ceil_div(job->kernel, TAPS << bf16) * (1 + !!job->grads);
+    const void *read = job->grads ? job->out : job->x, *written = job->grads ? job->x_grad : job->out;
+    if (!written || job->streams) written = read;
+    Upcoming next = {{element(job->x, ahead, bf16), element(read, ahead, bf16), element(written, ahead, bf16)},
+                     tile.step * (bf16 ? 2 : 4), 0, min64(1 << 16, (lines << 16) / turns * 9 / 8)};
+    for (int64_t v = 0; v < vectors; v++) {
+#define WITH(count) job->grads ? backward_tile(*job, strip[v], tile, buffers, &next, count, bf16) \
+                               : forward_tile(*job, strip[v], tile, buffers.signal, &next, count, bf16)
+        strip[v].count == LANES ? WITH(LANES) : WITH(strip[v].count & (LANES - 1));
+#undef WITH
+        for (Upcoming rest = next; rest.pace = 1 << 16, rest.position < (lines << 16) * (v + 1) / vectors; next.position = rest.position)
+            fetch_line(&rest, bf16);
+    }
+}
+
+static void convolve_frames(const Job *job, const Lanes *strip, int64_t vectors, Range own, Buffers buffers) {
     const int64_t channels = job->channels, kernel = job->kernel, dilation = job->dilation;
-    const int64_t strips = ceil_div(channels, STRIP), part = task / strips;
-    const int64_t channel = task % strips * STRIP, width = min64(STRIP, channels - channel);
-    const int64_t frames = job->offsets[job->utterances];
-    const Range own = {frames * part / job->parts, frames * (part + 1) / job->parts};
-    const bool backward = job->x != NULL;
     // The backward pass correlates with the kernel reversed.
-    const int64_t left = backward ? dilation * (kernel - 1) - job->left : job->left;
-
-    const int64_t pitch = pitch_for(TILE + kernel), tap_pitch = pitch_for(kernel);
-    vec *signal = scratch, *out = signal + VECTORS * pitch, *x = out + VECTORS * pitch;
-    vec *taps = x + VECTORS * pitch, *tap_grads = taps + VECTORS * tap_pitch;
-    memset(taps, 0, 2 * VECTORS * tap_pitch * sizeof(vec));
-    for (int64_t k = 0; k < kernel; k++)
-        FOR_VECTORS(c, count, 0, width,
-            const vec tap = load(job->weight, (backward ? kernel - 1 - k : k) * channels + channel + c, count, false);
-            taps[c / LANES * tap_pitch + k] = bf16 ? rounded(tap) : tap;
-        );
-    for (int v = 0; bf16 && v < VECTORS; v++) pair_up(taps + v * tap_pitch, kernel, 2);
-
+    const int64_t left = job->grads ? dilation * (kernel - 1) - job->left : job->left;
     for (int64_t u = 0; u < job->utterances; u++) {
-        const int64_t begin = job->offsets[u], end = job->offsets[u + 1];
-        const int64_t stop = min64(end, own.end);
-        for (int64_t phase = 0; phase < dilation; phase++) {
+        const int64_t begin = job->offsets[u], end = job->offsets[u + 1], stop = min64(end, own.end);
+        for (int64_t phase = 0; phase < dilation; phase++)
             for (int64_t t = max64(begin, own.begin) + phase; t < stop; t += TILE * dilation) {
                 const int64_t length = min64(TILE, ceil_div(stop - t, dilation)), span = length + kernel - 1;
-                const Range real = {ceil_div(max64(0, begin - (t - left)), dilation),
-                                    min64(span, ceil_div(end - (t - left), dilation))};
-                const Rows rows = {t * channels + channel, dilation * channels, width};
-                const Rows with_context = {rows.start - left * channels, rows.step, width};
-                gather(signal, pitch, span, job->signal, with_context, real, bf16);
-                if (backward) gather(x, pitch, length, job->x, rows, (Range){0, length}, bf16);
-                for (int64_t v = 0; v * LANES < width; v++) {
-                    vec *in = signal + v * pitch;
-                    if (bf16) pair_up(in, real.end, 1);
-                    if (bf16 && backward) pair_up(x + v * pitch, length, 2);
-                    const int64_t ahead = rows.start + length * rows.step + v * LANES;
-                    const NextRows next = {element(job->signal, ahead, bf16), element(backward ? job->x : job->out, ahead, bf16),
-                                           rows.step * (bf16 ? 2 : 4)};
-                    if (job->out) correlate(bf16, out + v * pitch, length, in, real, taps + v * tap_pitch, kernel, false, next);
-                    if (backward)
-                        correlate(bf16, tap_grads + v * tap_pitch, kernel, in, real, x + v * pitch, length, true, (NextRows){0});
-                }
-                if (job->out) scatter(out, pitch, length, job->out, rows, bf16);
+                const Range real = {ceil_div(max64(0, begin - (t - left)), dilation), min64(span, ceil_div(end - (t - left), dilation))};
+                const Tile tile = {t * channels, (t - left) * channels, dilation * channels, length, span, real};
+                job->bf16 ? convolve_tile(job, strip, vectors, tile, buffers, true) : convolve_tile(job, strip, vectors, tile, buffers, false);
             }
-        }
     }
-
-    for (int64_t k = 0; backward && k < kernel; k++)
-        FOR_VECTORS(c, count, 0, width,
-            store(job->weight_grad, (part * kernel + kernel - 1 - k) * channels + channel + c, count, false,
-                  tap_grads[c / LANES * tap_pitch + k]);
-        );
 }
 
-static void convolve_task(const void *job, int64_t task, void *scratch) {
-    if (((const Job *)job)->bf16) convolve_strip(job, task, scratch, true);
-    else convolve_strip(job, task, scratch, false);
+static int64_t scratch_vectors(int64_t kernel) { return 3 * (TILE + SLACK) + kernel + 2 * VECTORS * (kernel + 2 + SLACK); }
+
+// A strip of channels, for several consecutive parts of the frames.
+static void convolve_task(const void *context, int64_t task, void *scratch) {
+    const Job *job = context;
+    const int64_t channels = job->channels, kernel = job->kernel, pitch = kernel + 2 + SLACK;
+    const int64_t strips = ceil_div(channels, STRIP), first = task % strips * STRIP, first_part = task / strips * job->task_parts;
+    const int64_t vectors = min64(VECTORS, ceil_div(channels - first, LANES)), frames = job->offsets[job->utterances];
+    vec *taps = scratch, *grads = taps + VECTORS * pitch, *x = grads + VECTORS * pitch;
+    const Buffers buffers = {x + 2 * (TILE + SLACK), x, x + TILE + SLACK};
+    Lanes strip[VECTORS];
+    memset(taps, 0, VECTORS * pitch * sizeof(vec));
+    for (int64_t v = 0, c = first; v < vectors; v++, c += LANES) {
+        Lanes *lanes = strip + v;
+        *lanes = (Lanes){c, min64(LANES, channels - c), .taps = taps + v * pitch, .grads = grads + v * pitch};
+        if (job->scale) lanes->scale = load(job->scale, c, lanes->count, false), lanes->shift = load(job->shift, c, lanes->count, false);
+        for (int64_t lane = 0; lane < lanes->count; lane++)
+            for (int64_t k = 0; k < kernel; k++)
+                ((float *)lanes->taps)[(job->grads ? kernel - 1 - k : k) * LANES + lane] = job->weight[(c + lane) * kernel + k];
+        for (int64_t k = 0; job->bf16 && k < kernel; k++) lanes->taps[k] = rounded(lanes->taps[k]);
+        if (job->bf16) pair_up(lanes->taps, kernel, 2);
+    }
+    for (int64_t part = first_part; part < min64(job->parts, first_part + job->task_parts); part++) {
+        memset(grads, 0, VECTORS * pitch * sizeof(vec));
+        convolve_frames(job, strip, vectors, (Range){frames * part / job->parts, frames * (part + 1) / job->parts}, buffers);
+        for (int64_t k = 0; job->grads && k < kernel + 2; k++)
+            for (int64_t v = 0; v < vectors; v++)
+                store(job->grads, (part * (kernel + 2) + k) * channels + strip[v].channel, strip[v].count, false,
+                      strip[v].grads[k < kernel ? kernel + 1 - k : k - kernel]);
+    }
 }
 
-// `left` must be a multiple of `dilation`. With `x` this is the backward pass.
-EXPORT int depthwise(const void *signal, const void *x, const float *weight, void *out, float *weight_grad,
-                     const int64_t *offsets, int64_t utterances, int64_t channels, int64_t kernel,
-                     int64_t dilation, int64_t left, int64_t parts, int64_t bf16) {
-    Job job = {signal, x, weight, out, weight_grad, offsets, utterances, channels, kernel, dilation, left, parts, bf16};
-    return run_tasks(convolve_task, &job, parts * ceil_div(channels, STRIP), scratch_bytes(kernel));
+// `left` must be a multiple of `dilation`. With `grads` this is the backward pass.
+EXPORT int depthwise(const void *x, const float *scale, const float *shift, const float *weight, void *out, void *x_grad,
+                     float *grads, const int64_t *offsets, int64_t utterances, int64_t channels, int64_t kernel,
+                     int64_t dilation, int64_t left, int64_t activation, int64_t parts, int64_t bf16) {
+    // Nothing has fetched a task's first rows, so tasks are only as short as it takes to keep the threads busy.
+    const int64_t strips = ceil_div(channels, STRIP), task_parts = max64(1, parts * strips / (4 * thread_count()));
+    Job job = {x, scale, shift, weight, out, x_grad, grads, offsets, utterances, channels, kernel, dilation, left,
+               activation, parts, task_parts, bf16, is_for_streaming(grads ? x_grad : out, offsets[utterances], channels, bf16)};
+    return run_tasks(convolve_task, &job, ceil_div(parts, task_parts) * strips, scratch_vectors(kernel) * sizeof(vec));
 }

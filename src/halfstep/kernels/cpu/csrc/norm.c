@@ -3,8 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "activation.h"
 #include "dropout.h"
-#include "gelu.h"
 #include "tasks.h"
 
 // A task is one utterance's frames of a band of channels.
@@ -176,8 +176,6 @@ EXPORT int batch_norm_backward(void *grad, const void *x, const float *factors, 
 // out = dropout(activation(shift + sum over i of xs[i] * scales[i])), with a row of `shift` and of
 // each scale for every utterance, or one that `is_shared` by all. Their gradients always have a row for each.
 
-enum { IDENTITY, RELU, SILU, GELU };
-
 typedef struct {
     Grid grid;
     int64_t branches, activation;
@@ -191,21 +189,6 @@ typedef struct {
     Dropout dropout;
     bool is_shared, bf16;
 } ActivateJob;
-
-// Written so that a NaN goes through.
-INLINE vec activation_of(vec z, int64_t activation) {
-    if (activation == RELU) return choose(z < 0.0f, splat(0), z);
-    if (activation == GELU) return gelu(z);
-    return activation == SILU ? z / (1.0f + exponential(-z)) : z;
-}
-
-INLINE vec through_activation(vec grad, vec z, int64_t activation) {
-    if (activation == RELU) return choose(z <= 0.0f, splat(0), grad);
-    if (activation == GELU) return grad * gelu_slope(z);
-    if (activation != SILU) return grad;
-    vec sigmoid = 1.0f / (1.0f + exponential(-z));
-    return grad * sigmoid * (1.0f + z * (1.0f - sigmoid));
-}
 
 INLINE void activate_cell(const ActivateJob job, Cell cell, const int64_t branches, bool backward, bool bf16) {
     const int64_t channels = job.grid.channels, own = cell.utterance * channels, factors = job.is_shared ? 0 : own;
@@ -222,7 +205,7 @@ INLINE void activate_cell(const ActivateJob job, Cell cell, const int64_t branch
             for (int64_t i = 0; i < branches; i++)
                 z += load(job.xs[i], row + c, count, bf16) * load(job.scales[i], factors + c, count, false);
             if (!backward) {
-                store(job.out, row + c, count, bf16, drop(activation_of(z, job.activation), job.dropout, key, c));
+                store(job.out, row + c, count, bf16, drop(activated(z, job.activation), job.dropout, key, c));
             } else {
                 vec grad = drop(load(job.out, row + c, count, bf16), job.dropout, key, c);
                 grad = through_activation(grad, z, job.activation);

@@ -118,6 +118,19 @@ INLINE void store(void *array, int64_t index, int count, bool bf16, vec values) 
     }
 }
 
+// Whether an output is better written past the caches: it is too large for them, and its vectors are whole cache lines.
+INLINE bool is_for_streaming(const void *matrix, int64_t rows, int64_t columns, bool bf16) {
+    return AVX512 && !bf16 && rows * columns >= 1 << 19 && ((uintptr_t)matrix | columns * 4) % 64 == 0;
+}
+
+// As `store`. Streaming saves reading a line that is overwritten anyway. The end of a task orders such stores.
+INLINE void store_or_stream(void *array, int64_t index, int count, bool bf16, bool streams, vec values) {
+#if AVX512
+    if (streams) return (void)({ __asm__("vmovntps %1, %0" : "=m"(*(vec *)((float *)array + index)) : "v"(values)); });
+#endif
+    store(array, index, count, bf16, values);
+}
+
 INLINE void *element(const void *array, int64_t index, bool bf16) { return (char *)array + index * (bf16 ? 2 : 4); }
 
 // A pair is two bf16 values in the place of one float. The factors of a sum of products are stored as floats
