@@ -200,7 +200,7 @@ static bool is_large(const ProductJob *job) { return depth_of(job) * job->column
 
 // Short tasks balance best, but each reads the whole weight, which costs more once that leaves the cache.
 static int64_t cut_into_tasks(ProductJob *job) {
-    const int64_t longest = is_large(job) ? 240 : 48;
+    const int64_t longest = is_large(job) ? 240 : 96;
     job->cuts = cut_product(job->rows, job->columns, longest, thread_count());
     return job->cuts.count;
 }

@@ -187,43 +187,50 @@ typedef struct {
     float *const *scale_grads;
     float *shift_grad;
     Dropout dropout;
-    bool is_shared, bf16;
+    bool is_shared, bf16, streams;
 } ActivateJob;
 
-INLINE void activate_cell(const ActivateJob job, Cell cell, const int64_t branches, bool backward, bool bf16) {
+INLINE void activate_cell(const ActivateJob job, Cell cell, const int64_t branches, const int64_t activation,
+                          const bool backward, const bool bf16) {
     const int64_t channels = job.grid.channels, own = cell.utterance * channels, factors = job.is_shared ? 0 : own;
-    if (backward) {
-        const size_t bytes = (cell.last - cell.first) * sizeof(float);
-        memset(job.shift_grad + own + cell.first, 0, bytes);
-        for (int64_t i = 0; i < branches; i++) memset(job.scale_grads[i] + own + cell.first, 0, bytes);
+    // Copies, which no store can change, stay in registers.
+    const void *xs[branches];
+    const float *scales[branches], *shift = job.shift + factors;
+    void *x_grads[branches];
+    float *scale_grads[branches], *shift_grad = backward ? job.shift_grad + own : NULL;
+    const size_t bytes = (cell.last - cell.first) * sizeof(float);
+    if (backward) memset(shift_grad + cell.first, 0, bytes);
+    for (int64_t i = 0; i < branches; i++) {
+        xs[i] = job.xs[i], scales[i] = job.scales[i] + factors;
+        if (!backward) continue;
+        x_grads[i] = job.x_grads[i], scale_grads[i] = job.scale_grads[i] + own;
+        memset(scale_grads[i] + cell.first, 0, bytes);
     }
     for (int64_t t = cell.begin; t < cell.end; t++) {
         const int64_t row = t * channels;
         const uint32_t key = row_key(job.dropout, t);
         FOR_VECTORS(c, count, cell.first, cell.last,
-            vec z = load(job.shift, factors + c, count, false);
-            for (int64_t i = 0; i < branches; i++)
-                z += load(job.xs[i], row + c, count, bf16) * load(job.scales[i], factors + c, count, false);
+            vec z = load(shift, c, count, false);
+            for (int64_t i = 0; i < branches; i++) z += load(xs[i], row + c, count, bf16) * load(scales[i], c, count, false);
             if (!backward) {
-                store(job.out, row + c, count, bf16, drop(activated(z, job.activation), job.dropout, key, c));
+                store_or_stream(job.out, row + c, count, bf16, job.streams, drop(activated(z, activation), job.dropout, key, c));
             } else {
-                vec grad = drop(load(job.out, row + c, count, bf16), job.dropout, key, c);
-                grad = through_activation(grad, z, job.activation);
-                add_to(job.shift_grad, own + c, count, grad);
+                const vec grad = through_activation(drop(load(job.out, row + c, count, bf16), job.dropout, key, c), z, activation);
+                add_to(shift_grad, c, count, grad);
                 for (int64_t i = 0; i < branches; i++) {
-                    add_to(job.scale_grads[i], own + c, count, grad * load(job.xs[i], row + c, count, bf16));
-                    store(job.x_grads[i], row + c, count, bf16, grad * load(job.scales[i], factors + c, count, false));
+                    add_to(scale_grads[i], c, count, grad * load(xs[i], row + c, count, bf16));
+                    store_or_stream(x_grads[i], row + c, count, bf16, job.streams, grad * load(scales[i], c, count, false));
                 }
             }
         );
     }
 }
 
-// The usual numbers of branches get loops of their own.
+// The usual cases get loops of their own.
 INLINE void activate_variants(const ActivateJob *job, Cell cell, bool backward, bool bf16) {
-    if (job->branches == 1) activate_cell(*job, cell, 1, backward, bf16);
-    else if (job->branches == 2) activate_cell(*job, cell, 2, backward, bf16);
-    else activate_cell(*job, cell, job->branches, backward, bf16);
+    if (job->branches == 1) WITH_ACTIVATION(activation, job->activation, activate_cell(*job, cell, 1, activation, backward, bf16));
+    else if (job->branches == 2) activate_cell(*job, cell, 2, job->activation, backward, bf16);
+    else activate_cell(*job, cell, job->branches, job->activation, backward, bf16);
 }
 
 static void activate_task(const void *context, int64_t index, void *scratch) {
@@ -243,5 +250,9 @@ EXPORT int activate(const void *const *xs, const float *const *scales, const flo
                     int64_t utterances, int64_t channels, int64_t bf16) {
     ActivateJob job = {make_grid(offsets, utterances, channels), branches, activation, xs, scales, shift, out,
                        x_grads, scale_grads, shift_grad, make_dropout(dropout, seed), is_shared, bf16};
+    // With one branch, the arithmetic and not the memory sets the pace.
+    job.streams = branches > 1;
+    for (int64_t i = 0; i < branches; i++)
+        job.streams &= is_for_streaming(shift_grad ? x_grads[i] : out, offsets[utterances], channels, bf16);
     return run_tasks(activate_task, &job, cell_count(job.grid), 0);
 }

@@ -38,19 +38,24 @@ INLINE void multiply_vectors(const int vectors, const int form, const Tile *tile
     const bool bf16 = form != FLOATS && tile->bf16;
     const float *a_rows[ROWS];
     vec sums[ROWS][VECTORS];
-    const char *c = tile->c;
     UNROLL for (int i = 0; i < ROWS; i++) {
         a_rows[i] = a;
         UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = splat(0);
-        UNROLL for (int byte = 0; byte < vectors * LANES * 4; byte += 64) __builtin_prefetch(c + (bf16 ? byte / 2 : byte));
-        if (i + 1 < tile->rows) a += a_stride, c = element(c, tile->c_stride, bf16);
+        a += i + 1 < tile->rows ? a_stride : 0;
     }
+    // C's lines are fetched one by one, since all at once would hold up the loads of B.
+    enum { LINES = (PANEL + 15) / 16 };
+    const char *c = tile->c;
+    const uint64_t c_bytes = tile->c_stride * (bf16 ? 2 : 4);
+    uint64_t line = 0;
     int64_t index = 0;
 #define ADD_TERM                                                                                    \
     add_term(sums, a_rows, index, b, ROWS, vectors, form), index += a_step, b += b_step;            \
     __asm__("" : "+r"(index), "+r"(b))  // hides the steps, or GCC would keep an address for each row and term
     for (const int64_t end = depth / 4 * 4 * a_step; index != end;) {
         prefetch_next(&ahead);
+        __builtin_prefetch(c + line / LINES * c_bytes + line % LINES * 64);
+        line += line < ROWS * LINES - 1;
         ADD_TERM; ADD_TERM; ADD_TERM; ADD_TERM;  // given UNROLL here, GCC unrolls the outer loop beyond the uop cache
     }
     for (const int64_t end = depth * a_step; index != end;) { ADD_TERM; }

@@ -25,7 +25,7 @@
 extern bool has_bf16_instructions;
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 
 typedef float vec __attribute__((vector_size(LANES * 4), aligned(4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4), aligned(4)));
@@ -40,6 +40,16 @@ INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec magnitude(vec a) { return (vec)((ivec)a & 0x7fffffff); }
 INLINE vec larger(vec a, vec b) { return choose(a < b, b, a); }
+
+// A NaN goes through. GCC would take two instructions for each limit.
+INLINE vec clamped(vec x, float lowest, float highest) {
+#if AVX512 || (defined(__AVX2__) && LANES == 8)
+    __asm__("vmaxps %0, %1, %0; vminps %0, %2, %0" : "+&v"(x) : "v"(splat(lowest)), "v"(splat(highest)));
+    return x;
+#else
+    return choose(x < lowest, splat(lowest), choose(x > highest, splat(highest), x));
+#endif
+}
 
 // For inner loops whose sums fill the registers. Given `sum + a * b`, GCC reorders them and spills.
 INLINE vec add_product(vec sum, vec a, vec b) {
