@@ -43,22 +43,22 @@ INLINE void multiply_vectors(const int vectors, const int form, const Tile *tile
         UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = splat(0);
         a += i + 1 < tile->rows ? a_stride : 0;
     }
+    int64_t index = 0;
+    // The empty statement hides the steps, or GCC would keep an address for each row and term. With UNROLL, it would
+    // unroll the outer loop too, beyond the size of the micro-op cache.
+#define ADD_TERM \
+    add_term(sums, a_rows, index, b, ROWS, vectors, form), index += a_step, b += b_step; __asm__("" : "+r"(index), "+r"(b))
+#define ADD_FOUR_TERMS prefetch_next(&ahead); ADD_TERM; ADD_TERM; ADD_TERM; ADD_TERM
     // C's lines are fetched one by one, since all at once would hold up the loads of B.
     enum { LINES = (PANEL + 15) / 16 };
-    const char *c = tile->c;
-    const uint64_t c_bytes = tile->c_stride * (bf16 ? 2 : 4);
-    uint64_t line = 0;
-    int64_t index = 0;
-#define ADD_TERM                                                                                    \
-    add_term(sums, a_rows, index, b, ROWS, vectors, form), index += a_step, b += b_step;            \
-    __asm__("" : "+r"(index), "+r"(b))  // hides the steps, or GCC would keep an address for each row and term
-    for (const int64_t end = depth / 4 * 4 * a_step; index != end;) {
-        prefetch_next(&ahead);
-        __builtin_prefetch(c + line / LINES * c_bytes + line % LINES * 64);
-        line += line < ROWS * LINES - 1;
-        ADD_TERM; ADD_TERM; ADD_TERM; ADD_TERM;  // given UNROLL here, GCC unrolls the outer loop beyond the uop cache
+    const uint64_t c_bytes = tile->c_stride * (bf16 ? 2 : 4), lines = min64(depth / 4, ROWS * LINES);
+    for (uint64_t line = 0; line < lines; line++) {
+        __builtin_prefetch((const char *)tile->c + line / LINES * c_bytes + line % LINES * 64);
+        ADD_FOUR_TERMS;
     }
+    for (const int64_t end = depth / 4 * 4 * a_step; index != end;) { ADD_FOUR_TERMS; }
     for (const int64_t end = depth * a_step; index != end;) { ADD_TERM; }
+#undef ADD_FOUR_TERMS
 #undef ADD_TERM
     store_tile(tile, sums, vectors, bf16);
 }
