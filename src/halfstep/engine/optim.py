@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from halfstep.config.training import OptimizerConfig, ScheduleConfig
 from halfstep.kernels.devices import fast_fp32
-from halfstep.kernels.momentum import scaled_momentum_step
+from halfstep.kernels.momentum import norms_of, scaled_momentum_step
 
 _MOST_STACKED = 2**24
 """Muon orthogonalizes matrices of one shape together, up to this many values at a time."""
@@ -42,7 +42,7 @@ class Novograd(torch.optim.Optimizer):
             momenta = [self.state[weight]["momentum"] for weight in weights]
             norms = [self.state[weight]["norms"] for weight in weights]
 
-            squares = torch.stack(torch._foreach_norm(grads)).square()
+            squares = norms_of(*grads).square()
             average, highest = torch.stack(norms).T
             average = torch.where(average == 0, squares, torch.lerp(squares, average, beta2))
             highest = torch.maximum(highest, average)

@@ -30,6 +30,7 @@ from halfstep.errors import UserError
 from halfstep.formats.folder import distinct_state
 from halfstep.formats.tensors import write_tensors
 from halfstep.kernels.devices import fast_fp32, wait_for
+from halfstep.kernels.momentum import norms_of
 from halfstep.messages import listed
 from halfstep.nn.compiling import begin_micro_batch, compile_layers
 from halfstep.nn.freezing import freeze_statistics, matches
@@ -222,14 +223,15 @@ class Trainer(Generic[Batch]):
         if scale != 1:
             torch._foreach_div_(grads, scale)
         norm = self._norm_of(grads)
-        if self.config.clip_norm:
+        # Only a CPU can ask for free whether there is anything to clip.
+        if self.config.clip_norm and not (norm.is_cpu and norm <= self.config.clip_norm):
             torch.nn.utils.clip_grads_with_norm_(self.weights.values(), self.config.clip_norm, norm)
         if self.config.clip_value:
             torch.nn.utils.clip_grad_value_(self.weights.values(), self.config.clip_value)
         return norm
 
     def _norm_of(self, grads: list[Tensor]) -> Tensor:
-        return torch.nn.utils.get_total_norm(grads)
+        return torch.linalg.vector_norm(norms_of(*grads)) if grads else torch.zeros(())
 
     def dry_run(
         self, micro: Batch, precision: Precision | None = None, *, accumulates: bool = False

@@ -68,7 +68,7 @@ def depthwise_convolution(x: Tensor, weight: Tensor, layout: Layout, axis: ConvA
     return layout.subsample(out, axis.stride)
 
 
-@operation("triton")
+@operation("cpu", "triton")
 def gated_depthwise_convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, layout: Layout, axis: ConvAxis
 ) -> Tensor:

@@ -1,4 +1,4 @@
-"""The update of an optimizer whose momentum averages gradients that are scaled tensor by tensor."""
+"""The norms of gradients, and the update of an optimizer whose momentum averages them, scaled one by one."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,13 @@ from torch import Tensor
 from halfstep.kernels.backend import operation
 
 
-@operation("triton")
+@operation("cpu")
+def norms_of(first: Tensor, *others: Tensor) -> Tensor:
+    """Returns a vector of each tensor's Euclidean norm."""
+    return torch.stack(torch._foreach_norm([first, *others]))
+
+
+@operation("cpu", "triton")
 def scaled_momentum_step(
     factors: Tensor,
     weights: list[Tensor],
@@ -17,13 +23,9 @@ def scaled_momentum_step(
     lr: float,
 ) -> list[Tensor]:
     """Applies m = beta m + factor g + decay w, and then w -= lr m, in place. Returns the weights."""
-    # A CPU updates one tensor at a time, while it is in the cache. A GPU updates all at once.
-    together = 1 if factors.is_cpu else len(weights)
-    for first in range(0, len(weights), together):
-        some = slice(first, first + together)
-        torch._foreach_mul_(momenta[some], beta)
-        torch._foreach_addcmul_(momenta[some], grads[some], factors[some].unbind())
-        if decay:
-            torch._foreach_add_(momenta[some], weights[some], alpha=decay)
-        torch._foreach_add_(weights[some], momenta[some], alpha=-lr)
+    torch._foreach_mul_(momenta, beta)
+    torch._foreach_addcmul_(momenta, grads, factors.unbind())
+    if decay:
+        torch._foreach_add_(momenta, weights, alpha=decay)
+    torch._foreach_add_(weights, momenta, alpha=-lr)
     return weights

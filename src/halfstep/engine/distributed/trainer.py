@@ -22,6 +22,7 @@ from halfstep.engine.task import ModelParallelTask, Score, Task
 from halfstep.engine.trainer import Trainer
 from halfstep.formats.folder import WEIGHTS
 from halfstep.formats.tensors import LARGEST_FILE, write_tensors
+from halfstep.kernels.momentum import norms_of
 
 SMALLEST_FILE = 2**26
 _SCALARS = (":step", ":norms")
@@ -70,7 +71,7 @@ class ModelParallelTrainer(Trainer[Batch]):
 
     def _norm_of(self, grads: list[Tensor]) -> Tensor:
         """Returns the global norm, so that all processes skip a step or lower the loss scale together."""
-        squares = (torch.stack(torch._foreach_norm(grads)).square() * self._counts).sum()
+        squares = (norms_of(*grads).square() * self._counts).sum()
         return self.world.sum(squares).sqrt()
 
     def _overflows(self, micro_batches: Sequence[Batch], count: float) -> list[tuple[str | None, list[str]]]:

@@ -83,12 +83,9 @@ def _attention_backward(
     rate: float,
     seed: int,
 ) -> list[Tensor]:
-    qkv_grad, parts = torch.empty_like(qkv), sizes[4]
-    partial = [None if each is None else each.new_zeros(parts, *each.shape) for each in (positions, biases)]
-    native.call(
-        "attention", qkv, positions, biases, grad, qkv_grad, *partial, offsets, *sizes, rate, seed, qkv.dtype
-    )
-    return [qkv_grad, *(each.sum(0) for each in partial if each is not None)]
+    grads = [None if each is None else torch.empty_like(each) for each in (qkv, positions, biases)]
+    native.call("attention", qkv, positions, biases, grad, *grads, offsets, *sizes, rate, seed, qkv.dtype)
+    return [each for each in grads if each is not None]
 
 
 class _Attention(torch.autograd.Function):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from halfstep.kernels.convolution import ConvAxis
 from halfstep.kernels.cpu import native
+from halfstep.kernels.cpu.gating import glu
 from halfstep.kernels.cpu.im2col import Im2col
 from halfstep.kernels.cpu.linear import beats_blas
 from halfstep.kernels.cpu.norm import ACTIVATIONS
@@ -15,20 +16,32 @@ from halfstep.kernels.norm import Affine
 
 
 def depthwise_convolution(x: Tensor, weight: Tensor, layout: Layout, axis: ConvAxis) -> Tensor | None:
+    return _convolve_channels(layout, axis, "identity", x, weight, None, None, None)
+
+
+def gated_depthwise_convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, layout: Layout, axis: ConvAxis
+) -> Tensor | None:
     if not isinstance(layout, PackedLayout):
         return None
-    settings = (layout.offsets, axis.dilation, axis.before, 0)
-    return layout.subsample(_Depthwise.apply(settings, x, weight, None, None), axis.stride)
+    return _convolve_channels(layout, axis, "identity", glu(x), weight, None, None, bias)
 
 
 def activated_depthwise_convolution(
     like: Tensor, normed: Affine, activation: str, weight: Tensor, layout: Layout, axis: ConvAxis
 ) -> Tensor | None:
-    is_shared = normed.scale.ndim == normed.shift.ndim == 1 and not normed.statistics
-    if not (isinstance(layout, PackedLayout) and is_shared and activation in ACTIVATIONS):
+    if normed.scale.ndim > 1 or normed.shift.ndim > 1 or normed.statistics or activation not in ACTIVATIONS:
+        return None
+    return _convolve_channels(layout, axis, activation, like, weight, normed.scale, normed.shift, None)
+
+
+def _convolve_channels(
+    layout: Layout, axis: ConvAxis, activation: str, *tensors: Tensor | None
+) -> Tensor | None:
+    if not isinstance(layout, PackedLayout):
         return None
     settings = (layout.offsets, axis.dilation, axis.before, ACTIVATIONS.index(activation))
-    return layout.subsample(_Depthwise.apply(settings, like, weight, normed.scale, normed.shift), axis.stride)
+    return layout.subsample(_Depthwise.apply(settings, *tensors), axis.stride)
 
 
 def convolve_sequence(x: Tensor, weight: Tensor, axis: ConvAxis) -> Tensor | None:
@@ -49,9 +62,8 @@ def convolution_relu(
     return Im2col.apply(x, weight, bias, time, band, gaps, dtype, True)
 
 
-def _parts(x: Tensor) -> int:
-    """Returns the number of time segments to work on. It must not depend on the thread count."""
-    return min(x.shape[0] // 512 + 1, 8)
+def _sizes(x: Tensor, weight: Tensor, offsets: Tensor) -> tuple[int, int, int, torch.dtype]:
+    return offsets.shape[0] - 1, x.shape[1], weight.shape[2], x.dtype
 
 
 @native.operator(flops=lambda x, weight, *_: 2 * len(x) * weight.numel())
@@ -60,14 +72,14 @@ def _depthwise(
     weight: Tensor,
     scale: Tensor | None,
     shift: Tensor | None,
+    bias: Tensor | None,
     offsets: Tensor,
     dilation: int,
     left: int,
     activation: int,
 ) -> Tensor:
-    out = torch.empty_like(x)
-    sizes = (offsets.shape[0] - 1, x.shape[1], weight.shape[2], dilation, left, activation, _parts(x))
-    native.call("depthwise", x, scale, shift, weight, out, None, None, offsets, *sizes, x.dtype)
+    out, settings = torch.empty_like(x), (offsets, dilation, left, activation, *_sizes(x, weight, offsets))
+    native.call("depthwise", x, weight, scale, shift, bias, out, None, None, None, *settings)
     return out
 
 
@@ -81,29 +93,42 @@ def _depthwise_backward(
     weight: Tensor,
     scale: Tensor | None,
     shift: Tensor | None,
+    bias: Tensor | None,
     offsets: Tensor,
     dilation: int,
     left: int,
     activation: int,
-) -> Tensor:
-    """Returns a row for the gradient of each tap, then those of the scale and the shift."""
-    grads = weight.new_empty(_parts(x), weight.shape[2] + 2, x.shape[1])
-    sizes = (offsets.shape[0] - 1, x.shape[1], weight.shape[2], dilation, left, activation, _parts(x))
-    native.call("depthwise", x, scale, shift, weight, grad, x_grad, grads, offsets, *sizes, x.dtype)
-    return grads.sum(0)
+) -> tuple[Tensor, Tensor]:
+    """Returns the gradient of the weight, and those of the scale, the shift and the bias as rows."""
+    grads = torch.empty_like(weight), weight.new_empty(3, x.shape[1])
+    settings = (offsets, dilation, left, activation, *_sizes(x, weight, offsets))
+    native.call("depthwise", x, weight, scale, shift, bias, grad, x_grad, *grads, *settings)
+    return grads
 
 
 class _Depthwise(torch.autograd.Function):
+    """Takes the values and the weight, and then a scale, a shift and a bias, which may be None."""
+
     @staticmethod
-    def forward(ctx: Any, settings: tuple[Tensor, int, int, int], x: Tensor, *others: Tensor | None) -> Tensor:
-        tensors: list[Any] = [x.contiguous(), *(each if each is None else each.float().contiguous() for each in others)]
-        ctx.save_for_backward(*tensors)
+    def forward(
+        ctx: Any, settings: tuple[Tensor, int, int, int], x: Tensor, *others: Tensor | None
+    ) -> Tensor:
+        arguments: list[Any] = [
+            x.contiguous(),
+            *(each if each is None else each.float().contiguous() for each in others),
+        ]
+        ctx.save_for_backward(*arguments)
         ctx.settings = settings
-        return _depthwise(*tensors, *settings)
+        arguments += settings
+        return _depthwise(*arguments)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, _, scale, _ = tensors = ctx.saved_tensors
-        x_grad = torch.empty_like(x) if ctx.needs_input_grad[1] or scale is not None else None
-        grads = _depthwise_backward(grad.contiguous(), x_grad, *tensors, *ctx.settings)
-        return None, x_grad, grads[:-2].T[:, None], *((None, None) if scale is None else grads[-2:])
+        tensors, (_, for_x, _, *for_vectors) = ctx.saved_tensors, ctx.needs_input_grad
+        # The gradients of the scale and the shift come with that of the values.
+        x_grad = torch.empty_like(tensors[0]) if for_x or any(for_vectors[:2]) else None
+        weight_grad, rows = _depthwise_backward(grad.contiguous(), x_grad, *tensors, *ctx.settings)
+        vector_grads = (
+            row if is_needed else None for row, is_needed in zip(rows.unbind(), for_vectors, strict=True)
+        )
+        return None, x_grad, weight_grad, *vector_grads

@@ -89,7 +89,7 @@ class Im2col(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, relu_out), chunks = ctx.saved_tensors, ctx.chunks
         x_grad = torch.empty_like(x) if ctx.needs_input_grad[0] else None
-        matrix_grad = torch.zeros_like(chunks.matrix, dtype=weight.dtype)
+        matrix_grad = None
         bias_grad = weight.new_zeros(len(weight)) if ctx.needs_input_grad[2] else None
         for chunk in chunks:
             own = grad[chunk]
@@ -99,10 +99,13 @@ class Im2col(torch.autograd.Function):
             column_grads, own_matrix_grad = linear_gradients(
                 own, chunks.columns(x, chunk), chunks.matrix, x_grad is not None
             )
-            matrix_grad += own_matrix_grad
+            matrix_grad = (
+                own_matrix_grad.to(weight.dtype) if matrix_grad is None else matrix_grad.add_(own_matrix_grad)
+            )
             if bias_grad is not None:
                 bias_grad += own.sum(0)
             if x_grad is not None and column_grads is not None:
                 chunks.add_back(x_grad, column_grads, chunk)
+        assert matrix_grad is not None
         weight_grad = matrix_grad.view(len(weight), *weight.shape[2:], -1).permute(0, 3, 1, 2)
         return x_grad, weight_grad, bias_grad, None, None, None, None, None

@@ -73,13 +73,13 @@ def _add_and_norm_backward(
     is_centered: bool,
 ) -> tuple[Tensor, Tensor]:
     parts = min(total.shape[0] // 128 + 1, 16)  # must not depend on the threads
-    stream_grad, column_grads = torch.empty_like(total), total.new_zeros(parts, 3, total.shape[1])
+    stream_grad, column_grads = torch.empty_like(total), total.new_empty(3, total.shape[1])
     tensors = (sum_grad, normed_grad, total, statistics, weight, stream_grad, branch_grad, column_grads)
     dtypes = ((total if branch_grad is None else branch_grad).dtype, normed_grad.dtype)
     native.call(
         "add_and_norm_backward", *tensors, *total.shape, parts, gain, rate, seed, *dtypes, is_centered
     )
-    return stream_grad, column_grads.sum(0)
+    return stream_grad, column_grads
 
 
 class _AddAndNorm(torch.autograd.Function):
@@ -109,6 +109,13 @@ class _AddAndNorm(torch.autograd.Function):
         stream_grad, columns = _add_and_norm_backward(
             sum_grad, normed_grad, total, statistics, weight, branch_grad, *settings
         )
-        branch_bias_grad = columns[2] if ctx.needs_input_grad[3] else None
-        bias_grad = columns[1] if ctx.is_centered else None
-        return None, stream_grad, branch_grad, branch_bias_grad, columns[0], bias_grad
+        weight_grad, bias_grad, of_branch = columns.unbind()
+        branch_bias_grad = of_branch if ctx.needs_input_grad[3] else None
+        return (
+            None,
+            stream_grad,
+            branch_grad,
+            branch_bias_grad,
+            weight_grad,
+            bias_grad if ctx.is_centered else None,
+        )

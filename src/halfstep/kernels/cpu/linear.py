@@ -6,18 +6,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from halfstep.kernels import backend
 from halfstep.kernels.cpu import machine, native
 from halfstep.kernels.layout import round_size
 
 _MIN_ROWS = 64
 """With fewer rows in fp32, packing the weight for the kernel costs more than the kernel saves."""
+_MOST_THREADS = 8
+"""More threads each get so small a part of a weight gradient that packing takes a third of their time."""
 
 
 def beats_blas(x: Tensor) -> bool:
     """Returns whether matmuls with this input should use the C kernel."""
     if x.dtype == torch.bfloat16:
         return not machine.has_bf16_matrix_units() and x.numel() > 0
-    return machine.has_slow_blas() and x.shape[0] >= _MIN_ROWS
+    if x.shape[0] < _MIN_ROWS:
+        return False
+    return machine.has_slow_blas() or (
+        backend.in_use() == "avx512" and torch.get_num_threads() <= _MOST_THREADS
+    )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -37,7 +44,7 @@ def linear_gradients(
     grad: Tensor, x: Tensor, weight: Tensor, for_x: bool
 ) -> tuple[Tensor | None, Tensor] | None:
     if beats_blas(x):
-        x_grad, weight_grad = _gradients(grad, _in_pairs(x), weight.contiguous(), for_x, True)
+        x_grad, weight_grad, _ = _gradients(grad, _in_pairs(x), weight.contiguous(), for_x, True, False)
         assert weight_grad is not None
         return x_grad, weight_grad
     if x.dtype == torch.bfloat16:
@@ -57,12 +64,13 @@ def _in_pairs(x: Tensor) -> Tensor:
 
 
 def _gradients(
-    grad: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    x_grad = x.new_empty(len(x), weight.shape[1]) if for_x else None
+    grad: Tensor, x: Tensor, weight: Tensor, for_x: bool, for_weight: bool, for_bias: bool
+) -> tuple[Tensor | None, ...]:
+    x_grad = x.new_empty(x.shape[0], weight.shape[1]) if for_x else None
     weight_grad = torch.empty_like(weight, dtype=torch.float32) if for_weight else None
-    _linear_backward(_in_pairs(grad), x, weight, x_grad, weight_grad)
-    return x_grad, weight_grad
+    bias_grad = weight_grad.new_empty(weight.shape[0]) if for_bias and weight_grad is not None else None
+    _linear_backward(_in_pairs(grad), x, weight, x_grad, weight_grad, bias_grad)
+    return x_grad, weight_grad, grad.sum(0, dtype=torch.float32) if for_bias and not for_weight else bias_grad
 
 
 def _geometry(x: Tensor, weight: Tensor) -> tuple[int, int, int, torch.dtype, torch.dtype]:
@@ -79,12 +87,18 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 @native.operator(
     "x_grad",
     "weight_grad",
-    flops=lambda _, x, weight, *grads: 2 * len(x) * weight.numel() * sum(g is not None for g in grads),
+    "bias_grad",
+    flops=lambda _, x, weight, *grads: 2 * len(x) * weight.numel() * sum(g is not None for g in grads[:2]),
 )
 def _linear_backward(
-    grad: Tensor, x: Tensor, weight: Tensor, x_grad: Tensor | None, weight_grad: Tensor | None
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    x_grad: Tensor | None,
+    weight_grad: Tensor | None,
+    bias_grad: Tensor | None,
 ) -> None:
-    native.call("linear_backward", grad, x, weight, x_grad, weight_grad, *_geometry(x, weight))
+    native.call("linear_backward", grad, x, weight, x_grad, weight_grad, bias_grad, *_geometry(x, weight))
 
 
 class _LinearFunction(torch.autograd.Function):
@@ -96,5 +110,5 @@ class _LinearFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        return *_gradients(grad, x, weight, for_x, for_weight), grad.sum(0) if for_bias else None
+        x, weight = ctx.saved_tensors
+        return _gradients(grad, x, weight, *ctx.needs_input_grad)

@@ -33,7 +33,7 @@ def subsample(
         return project(x) if project else x, layout
     if len(stages) > 2:
         return None
-    # Winograd's sums magnify rounding errors, so this is in fp32 for bf16 too. It is as fast as bf16 matmuls.
+    # Winograd's sums magnify rounding errors, so only the output is in bf16. That is as fast as bf16 matmuls.
     (second, bias), before = stages[1].filters, stages[0].axis.before
     out = PackedLayout(subsampled_sizes(layout.lengths, stages)[-1])
     tiles = out.strided(_TILE)
@@ -41,7 +41,7 @@ def subsample(
     spans = np.stack(
         [layout.starts[sequence_ids], layout.lengths[sequence_ids], times, out.starts[sequence_ids]], axis=1
     )
-    settings = (torch.from_numpy(spans), out.frames, before)
+    settings = (torch.from_numpy(spans), out.frames, dtype, before)
     x = _Subsample.apply(x.contiguous(), _taps_and_bias(stages[0]), second.flatten(2), bias, *settings)
     return project(x) if project else x, out
 
@@ -172,11 +172,20 @@ def _backward_flops(x: Tensor, first: Tensor, *others: Any) -> int:
 
 @native.operator(flops=_forward_flops)
 def _subsample(
-    x: Tensor, first: Tensor, second: Tensor, bias: Tensor, frames: int, spans: Tensor, before: int
+    x: Tensor,
+    first: Tensor,
+    second: Tensor,
+    bias: Tensor,
+    frames: int,
+    dtype: torch.dtype,
+    spans: Tensor,
+    before: int,
 ) -> Tensor:
-    out = x.new_empty(frames, _halved(_halved(x.shape[1], before), before), bias.shape[0])
+    out = x.new_empty(frames, _halved(_halved(x.shape[1], before), before), bias.shape[0], dtype=dtype)
     tensors = (x, first, second.permute(2, 1, 0).contiguous(), bias.contiguous(), out)
-    native.call("stem", *tensors, None, None, None, spans, spans.shape[0], x.shape[1], bias.shape[0], before)
+    native.call(
+        "stem", *tensors, None, None, None, spans, spans.shape[0], x.shape[1], bias.shape[0], before, dtype
+    )
     return out
 
 
@@ -186,7 +195,7 @@ def _subsample_backward(
 ) -> tuple[Tensor, Tensor]:
     second = second.permute(2, 0, 1).contiguous()
     grads = x.new_zeros(_PARTS, first.shape[0] + 1, out.shape[2]), torch.zeros_like(second)
-    sizes = (spans.shape[0], x.shape[1], out.shape[2], before)
+    sizes = (spans.shape[0], x.shape[1], out.shape[2], before, out.dtype)
     native.call("stem", x, first, second, None, out, grad, *grads, spans, *sizes)
     return grads[0].sum(0), grads[1].permute(1, 2, 0)
 
@@ -201,10 +210,11 @@ class _Subsample(torch.autograd.Function):
         bias: Tensor,
         spans: Tensor,
         frames: int,
+        dtype: torch.dtype,
         before: int,
     ) -> Tensor:
         first, ctx.before = first.contiguous(), before
-        out = _subsample(x, first, second, bias, frames, spans, before)
+        out = _subsample(x, first, second, bias, frames, dtype, spans, before)
         ctx.save_for_backward(x, first, second, out, spans)
         return out
 
@@ -214,4 +224,4 @@ class _Subsample(torch.autograd.Function):
         small_grads, second_grad = _subsample_backward(
             x, first, second, out, grad.contiguous(), spans, ctx.before
         )
-        return None, small_grads[:-1], second_grad, small_grads[-1], None, None, None
+        return None, small_grads[:-1], second_grad, small_grads[-1], None, None, None, None

@@ -18,7 +18,7 @@ typedef struct {
     const float *biases;     // [2, heads, size]: content, then position
     void *out;               // [frames, heads, size]; in the backward pass its gradient, which is only read
     void *qkv_grad;          // from here on, backward only
-    float *position_grads, *bias_grads;  // [parts, ...] of zeros, to be summed over the parts
+    float *position_grads, *bias_grads;  // [parts, ...], to be summed over the parts
     const int64_t *offsets;
     int64_t utterances, heads, size, longest, parts;
     int64_t left, right, chunk;  // the context
@@ -276,11 +276,11 @@ static void attention_task(const void *context, int64_t index, void *scratch) {
         to_right_factor(job, s.positions, distances, size);
     }
     const bool has_position_grads = job->positions && job->qkv_grad;
+    for (int n = 0; has_position_grads && n < 2; n++) memset(job->bias_grads + (2 * part + n) * width + head * size, 0, size * sizeof(float));
     for (int64_t u = part; u < job->utterances; u += job->parts)
         attend(job, s, head, u, has_position_grads ? job->bias_grads + part * 2 * width : NULL);
     if (has_position_grads)
-        add_rows(s.position_grad, job->position_grads + part * distances * width + head * size,
-                 width, distances, size, 1);
+        write_rows(s.position_grad, job->position_grads, part * distances * width + head * size, width, distances, size, false);
 }
 
 // With `qkv_grad` this is the backward pass.
@@ -288,7 +288,13 @@ EXPORT int attention(const void *qkv, const float *positions, const float *biase
                      float *position_grads, float *bias_grads, const int64_t *offsets, int64_t utterances,
                      int64_t heads, int64_t size, int64_t longest, int64_t parts, int64_t left, int64_t right,
                      int64_t chunk, double dropout, int64_t seed, int64_t bf16) {
-    Job job = {qkv, positions, biases, out, qkv_grad, position_grads, bias_grads, offsets, utterances, heads, size,
+    const int64_t width = heads * size, position_floats = (2 * longest - 1) * width;
+    float *partial = allocate_floats(position_grads ? parts * (position_floats + 2 * width) : 0);
+    Job job = {qkv, positions, biases, out, qkv_grad, partial, partial + parts * position_floats, offsets, utterances, heads, size,
                longest, parts, left, right, chunk, make_dropout(dropout, seed), bf16};
-    return run_tasks(attention_task, &job, parts * heads, lay_out(&job, NULL).floats * sizeof(float));
+    const int failed = !partial || run_tasks(attention_task, &job, parts * heads, lay_out(&job, NULL).floats * sizeof(float));
+    if (!failed && position_grads)
+        sum_parts(position_grads, job.position_grads, parts, position_floats), sum_parts(bias_grads, job.bias_grads, parts, 2 * width);
+    free(partial);
+    return failed;
 }

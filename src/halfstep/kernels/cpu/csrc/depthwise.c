@@ -1,5 +1,5 @@
 // Depthwise convolution along time on packed [frames, channels] matrices, with stride 1:
-//     out[t, c] = sum over k of weight[c, k] * input[t - left + k * dilation, c], within each utterance.
+//     out[t, c] = bias[c] + sum over k of weight[c, k] * input[t - left + k * dilation, c], within each utterance.
 // The input is x, or else activation(x * scale + shift), which is then never stored.
 //
 // A tile of one vector of channels is copied to scratch space that fits the first-level cache, with zeros outside the
@@ -18,13 +18,16 @@ enum {
     SLACK = 10,  // zeros after each buffer, since blocks of sums and taps run past the end
 };
 
+enum { SCALE_GRAD, SHIFT_GRAD, BIAS_GRAD, TAP_GRADS };
+
 typedef struct {
     const void *x;
-    const float *scale, *shift;  // [channels], or NULL
     const float *weight;         // [channels, kernel]
+    const float *scale, *shift, *bias;  // [channels], or NULL
     void *out;                   // in the backward pass its gradient, which is only read
     void *x_grad;                // from here on, backward only; NULL if it is not needed
-    float *grads;                // [parts, kernel + 2, channels]: of the taps, the scale and the shift, to be summed
+    float *weight_grad, *vector_grads;  // the latter is [3, channels]
+    vec *grads;                  // [vectors of channels, parts, TAP_GRADS + kernel]: each part's share of those
     const int64_t *offsets;
     int64_t utterances, channels, kernel, dilation, left, activation, parts, task_parts;
     bool bf16, streams;
@@ -90,7 +93,7 @@ INLINE void pair_up(vec *values, int64_t count, const int step) {
 // One vector of channels, with what lasts from tile to tile.
 typedef struct {
     int64_t channel, count;
-    vec scale, shift, *taps, *grads;
+    vec scale, shift, bias, *taps, *grads;
 } Lanes;
 
 // Where a tile lies, counted in elements. Its context is `span` rows from `context` on, of which `real` are not padding.
@@ -120,18 +123,18 @@ INLINE void forward_tile(const Job job, const Lanes lanes, const Tile tile, vec 
         vec sums[BLOCK];
         size = correlate(sums, i, tile.length, signal, tile.real, lanes.taps, job.kernel, false, next, bf16);
         for (int64_t n = 0; n < size; n++)
-            store_or_stream(job.out, tile.start + (i + n) * tile.step + lanes.channel, count, bf16, job.streams, sums[n]);
+            store_or_stream(job.out, tile.start + (i + n) * tile.step + lanes.channel, count, bf16, job.streams, sums[n] + lanes.bias);
     }
 }
 
 // Turns gradients of the input into those of x, in place.
-INLINE void undo_activation(vec *grads, const vec *x, int64_t rows, const Lanes lanes, vec *totals, const int activation) {
-    vec of_scale = totals[0], of_shift = totals[1];
+INLINE void undo_activation(vec *grads, const vec *x, int64_t rows, const Lanes lanes, const int activation) {
+    vec of_scale = splat(0), of_shift = splat(0);
     for (int64_t j = 0; j < rows; j++) {
         const vec grad = through_activation(grads[j], x[j] * lanes.scale + lanes.shift, activation);
         of_scale += grad * x[j], of_shift += grad, grads[j] = grad * lanes.scale;
     }
-    totals[0] = of_scale, totals[1] = of_shift;
+    lanes.grads[SCALE_GRAD] += of_scale, lanes.grads[SHIFT_GRAD] += of_shift;
 }
 
 INLINE void backward_tile(const Job job, const Lanes lanes, const Tile tile, const Buffers buffers, Upcoming *next,
@@ -144,14 +147,20 @@ INLINE void backward_tile(const Job job, const Lanes lanes, const Tile tile, con
         WITH_ACTIVATION(activation, job.activation, apply_activation(input, buffers.x, own, lanes, activation, bf16));
         memset(input + tile.length, 0, SLACK * sizeof(vec));
     }
+    if (job.bias) {
+        const vec *own_grads = signal + (tile.start - tile.context) / tile.step;
+        vec total = splat(0);
+        for (int64_t j = 0; j < tile.length; j++) total += own_grads[j];
+        lanes.grads[BIAS_GRAD] += total;
+    }
     if (bf16) pair_up(signal, tile.real.end, 1), pair_up(input, tile.length, 2);
     for (int64_t k = 0; k < job.kernel;)
-        k += correlate(lanes.grads + 2 + k, k, job.kernel, signal, tile.real, input, tile.length, true, next, bf16);
+        k += correlate(lanes.grads + TAP_GRADS + k, k, job.kernel, signal, tile.real, input, tile.length, true, next, bf16);
     for (int64_t i = 0, size; job.x_grad && i < tile.length; i += size) {
         vec sums[BLOCK];
         size = correlate(sums, i, tile.length, signal, tile.real, lanes.taps, job.kernel, false, next, bf16);
         if (job.scale)
-            WITH_ACTIVATION(activation, job.activation, undo_activation(sums, buffers.x + i, size, lanes, lanes.grads, activation));
+            WITH_ACTIVATION(activation, job.activation, undo_activation(sums, buffers.x + i, size, lanes, activation));
         for (int64_t n = 0; n < size; n++)
             store_or_stream(job.x_grad, tile.start + (i + n) * tile.step + lanes.channel, count, bf16, job.streams, sums[n]);
     }
@@ -192,12 +201,12 @@ static void convolve_frames(const Job *job, const Lanes *strip, int64_t vectors,
     }
 }
 
-static int64_t scratch_vectors(int64_t kernel) { return 3 * (TILE + SLACK) + kernel + 2 * VECTORS * (kernel + 2 + SLACK); }
+static int64_t scratch_vectors(int64_t kernel) { return 3 * (TILE + SLACK) + kernel + 2 * VECTORS * (TAP_GRADS + kernel + SLACK); }
 
 // A strip of channels, for several consecutive parts of the frames.
 static void convolve_task(const void *context, int64_t task, void *scratch) {
     const Job *job = context;
-    const int64_t channels = job->channels, kernel = job->kernel, pitch = kernel + 2 + SLACK;
+    const int64_t channels = job->channels, kernel = job->kernel, pitch = TAP_GRADS + kernel + SLACK;
     const int64_t strips = ceil_div(channels, STRIP), first = task % strips * STRIP, first_part = task / strips * job->task_parts;
     const int64_t vectors = min64(VECTORS, ceil_div(channels - first, LANES)), frames = job->offsets[job->utterances];
     vec *taps = scratch, *grads = taps + VECTORS * pitch, *x = grads + VECTORS * pitch;
@@ -208,6 +217,7 @@ static void convolve_task(const void *context, int64_t task, void *scratch) {
         Lanes *lanes = strip + v;
         *lanes = (Lanes){c, min64(LANES, channels - c), .taps = taps + v * pitch, .grads = grads + v * pitch};
         if (job->scale) lanes->scale = load(job->scale, c, lanes->count, false), lanes->shift = load(job->shift, c, lanes->count, false);
+        if (job->bias) lanes->bias = load(job->bias, c, lanes->count, false);
         for (int64_t lane = 0; lane < lanes->count; lane++)
             for (int64_t k = 0; k < kernel; k++)
                 ((float *)lanes->taps)[(job->grads ? kernel - 1 - k : k) * LANES + lane] = job->weight[(c + lane) * kernel + k];
@@ -217,20 +227,39 @@ static void convolve_task(const void *context, int64_t task, void *scratch) {
     for (int64_t part = first_part; part < min64(job->parts, first_part + job->task_parts); part++) {
         memset(grads, 0, VECTORS * pitch * sizeof(vec));
         convolve_frames(job, strip, vectors, (Range){frames * part / job->parts, frames * (part + 1) / job->parts}, buffers);
-        for (int64_t k = 0; job->grads && k < kernel + 2; k++)
-            for (int64_t v = 0; v < vectors; v++)
-                store(job->grads, (part * (kernel + 2) + k) * channels + strip[v].channel, strip[v].count, false,
-                      strip[v].grads[k < kernel ? kernel + 1 - k : k - kernel]);
+        for (int64_t v = 0; job->grads && v < vectors; v++)
+            memcpy(job->grads + ((first / LANES + v) * job->parts + part) * (TAP_GRADS + kernel), strip[v].grads,
+                   (TAP_GRADS + kernel) * sizeof(vec));
     }
 }
 
-// `left` must be a multiple of `dilation`. With `grads` this is the backward pass.
-EXPORT int depthwise(const void *x, const float *scale, const float *shift, const float *weight, void *out, void *x_grad,
-                     float *grads, const int64_t *offsets, int64_t utterances, int64_t channels, int64_t kernel,
-                     int64_t dilation, int64_t left, int64_t activation, int64_t parts, int64_t bf16) {
-    // Nothing has fetched a task's first rows, so tasks are only as short as it takes to keep the threads busy.
-    const int64_t strips = ceil_div(channels, STRIP), task_parts = max64(1, parts * strips / (4 * thread_count()));
-    Job job = {x, scale, shift, weight, out, x_grad, grads, offsets, utterances, channels, kernel, dilation, left,
-               activation, parts, task_parts, bf16, is_for_streaming(grads ? x_grad : out, offsets[utterances], channels, bf16)};
-    return run_tasks(convolve_task, &job, ceil_div(parts, task_parts) * strips, scratch_vectors(kernel) * sizeof(vec));
+// Sums the parts for one vector of channels.
+static void sum_task(const void *context, int64_t index, void *scratch) {
+    const Job *job = context;
+    const int64_t kernel = job->kernel, size = TAP_GRADS + kernel, first = index * LANES, count = min64(LANES, job->channels - first);
+    float *totals = scratch;
+    sum_parts(totals, (const float *)(job->grads + index * job->parts * size), job->parts, size * LANES);
+    for (int n = 0; n < TAP_GRADS; n++) memcpy(job->vector_grads + n * job->channels + first, totals + n * LANES, count * sizeof(float));
+    for (int64_t lane = 0; lane < count; lane++)
+        for (int64_t k = 0; k < kernel; k++) job->weight_grad[(first + lane) * kernel + k] = totals[(size - 1 - k) * LANES + lane];
+}
+
+// `left` must be a multiple of `dilation`. With `weight_grad` this is the backward pass.
+EXPORT int depthwise(const void *x, const float *weight, const float *scale, const float *shift, const float *bias,
+                     void *out, void *x_grad, float *weight_grad, float *vector_grads, const int64_t *offsets,
+                     int64_t dilation, int64_t left, int64_t activation, int64_t utterances, int64_t channels,
+                     int64_t kernel, int64_t bf16) {
+    // The parts order a sum, so they must not depend on the threads. Nothing has fetched a task's first rows, so a
+    // task takes as many parts as still keeps the threads busy.
+    const int64_t frames = offsets[utterances], parts = min64(frames / 512 + 1, 8), strips = ceil_div(channels, STRIP);
+    const int64_t task_parts = max64(1, parts * strips / (4 * thread_count())), vectors = ceil_div(channels, LANES);
+    vec *grads = weight_grad ? (vec *)allocate_floats(vectors * parts * (TAP_GRADS + kernel) * LANES) : NULL;
+    Job job = {x, weight, scale, shift, bias, out, x_grad, weight_grad, vector_grads, grads, offsets, utterances, channels,
+               kernel, dilation, left, activation, parts, task_parts, bf16,
+               is_for_streaming(weight_grad ? x_grad : out, frames, channels, bf16)};
+    const size_t bytes = scratch_vectors(kernel) * sizeof(vec);
+    const int failed = (weight_grad && !grads) || run_tasks(convolve_task, &job, ceil_div(parts, task_parts) * strips, bytes)
+                    || (grads && run_tasks(sum_task, &job, vectors, bytes));
+    free(grads);
+    return failed;
 }

@@ -77,7 +77,7 @@ typedef struct {
     const float *sum, *statistics, *weight;
     float *stream_grad;
     void *branch_grad;
-    float *column_grads;  // [parts, 3, width] of zeros, for the weight, the bias and the branch's bias
+    float *column_grads;  // [parts, 3, width], for the weight, the bias and the branch's bias
     int64_t rows, width, parts;
     float gain;
     Dropout dropout;
@@ -88,6 +88,7 @@ static void backward_task(const void *context, int64_t part, void *scratch) {
     (void)scratch;
     const BackwardJob job = *(const BackwardJob *)context;
     float *columns = job.column_grads + part * 3 * job.width;
+    memset(columns, 0, 3 * job.width * sizeof(float));
     for (int64_t t = job.rows * part / job.parts; t < job.rows * (part + 1) / job.parts; t++) {
         const int64_t row = t * job.width;
         const uint32_t key = row_key(job.dropout, t);
@@ -123,7 +124,10 @@ EXPORT int add_and_norm_backward(const float *sum_grad, const void *normed_grad,
                                  float *stream_grad, void *branch_grad, float *column_grads,
                                  int64_t rows, int64_t width, int64_t parts, double gain, double dropout, int64_t seed,
                                  int64_t branch_bf16, int64_t normed_bf16, int64_t is_centred) {
-    BackwardJob job = {sum_grad, normed_grad, sum, statistics, weight, stream_grad, branch_grad, column_grads,
+    BackwardJob job = {sum_grad, normed_grad, sum, statistics, weight, stream_grad, branch_grad, allocate_floats(parts * 3 * width),
                        rows, width, parts, gain, make_dropout(dropout, seed), branch_bf16, normed_bf16, is_centred};
-    return run_tasks(backward_task, &job, parts, 0);
+    const int failed = !job.column_grads || run_tasks(backward_task, &job, parts, 0);
+    if (!failed) sum_parts(column_grads, job.column_grads, parts, 3 * width);
+    free(job.column_grads);
+    return failed;
 }

@@ -264,6 +264,7 @@ typedef struct {
     float *out;
     int64_t frames, rows, columns, task_rows, task_columns, a_step, b_step;
     bool add, bf16;
+    float *a_sums;  // [rows] of zeros, or NULL: the gradient of the bias
 } CorrelationJob;
 
 // Columns of the frames that are packed next. Each tile fetches one line of as many frames as it has time for.
@@ -280,6 +281,16 @@ INLINE Prefetch take_turn(Upcoming *next, const bool bf16) {
     return (Prefetch){next->at + turn % turns * (FRAMES / 4) * next->step + turn / turns * 64, next->step};
 }
 
+INLINE void add_sums(float *sums, const float *strip, int64_t depth, int64_t height, const bool bf16) {
+    vec totals[STRIP / LANES] = {0};
+    for (int64_t k = 0; k < depth; k++)
+        UNROLL for (int v = 0; v < STRIP / LANES; v++) {
+            const vec terms = load(strip, k * STRIP + v * LANES, LANES, false);
+            totals[v] += bf16 ? first_of(terms) + second_of(terms) : terms;
+        }
+    FOR_VECTORS(at, count, 0, height, add_to(sums, at, count, totals[at / LANES]););
+}
+
 INLINE void correlate(const CorrelationJob job, int64_t index, float *strip, const bool bf16) {
     const int64_t across = ceil_div(job.columns, job.task_columns), most = FRAMES << bf16;
     const int64_t first_row = index / across * job.task_rows, last_row = min64(job.rows, first_row + job.task_rows);
@@ -292,6 +303,7 @@ INLINE void correlate(const CorrelationJob job, int64_t index, float *strip, con
         for (int64_t top = first_row; top < last_row; top += STRIP) {
             const int64_t height = min64(STRIP, last_row - top);
             pack(strip, element(job.a, t * job.a_step + top, bf16), bf16, job.a_step, frames, height, STRIP, bf16);
+            if (job.a_sums && !first) add_sums(job.a_sums + top, strip, depth, height, bf16);
             const int64_t next = top + STRIP < last_row ? t * job.a_step + top + STRIP : (t + most) * job.a_step + first_row;
             Upcoming next_a = upcoming(job.a, next, job.a_step, STRIP, bf16);
             for (int64_t i = top; i < top + height; i += ROWS)
@@ -331,16 +343,18 @@ static void backward_task(const void *context, int64_t index, void *scratch) {
     else product_task(&job->input, index - job->weight_tasks, scratch);
 }
 
-// Either gradient may be NULL, if it is not needed. `grad` and `x` are padded as in `linear`.
+// Any gradient may be NULL, but that of the bias only comes with that of the weight. `grad` and `x` are padded as in `linear`.
 EXPORT int linear_backward(const float *grad, const void *x, const void *weight, void *x_grad, float *weight_grad,
-                           int64_t rows, int64_t inputs, int64_t outputs, int64_t bf16, int64_t has_bf16_weight) {
+                           float *bias_grad, int64_t rows, int64_t inputs, int64_t outputs, int64_t bf16,
+                           int64_t has_bf16_weight) {
+    if (bias_grad) memset(bias_grad, 0, outputs * sizeof(float));
     int64_t across = ceil_div(inputs, WIDEST), down = 1;
     while (across * down < thread_count()) outputs / down >= inputs / across ? down++ : across++;
     const int64_t task_rows = ceil_div(outputs, down * ROWS) * ROWS;
     const int64_t task_columns = ceil_div(inputs, across * PANEL) * PANEL;
     const int64_t grad_terms = ceil_div(outputs, 1 + bf16), x_terms = ceil_div(inputs, 1 + bf16);
     BackwardJob job = {
-        {grad, x, weight_grad, rows, outputs, inputs, task_rows, task_columns, grad_terms << bf16, x_terms << bf16, .bf16 = bf16},
+        {grad, x, weight_grad, rows, outputs, inputs, task_rows, task_columns, grad_terms << bf16, x_terms << bf16, false, bf16, bias_grad},
         {grad, weight, NULL, x_grad, NULL, rows, outputs, inputs, grad_terms, inputs, .bf16 = bf16, .has_bf16_weight = has_bf16_weight},
         weight_grad ? ceil_div(outputs, task_rows) * ceil_div(inputs, task_columns) : 0};
     int failed = (x_grad && plan(&job.input))

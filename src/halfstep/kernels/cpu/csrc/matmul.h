@@ -1,7 +1,6 @@
 // The matmuls of matmul.c on the calling thread alone, for kernels whose tasks are whole matmuls.
 #pragma once
-#include <stdlib.h>
-
+#include "tasks.h"
 #include "tile.h"
 
 typedef struct { float *at; int64_t step; } Strided;  // a matrix whose rows begin `step` floats apart
@@ -12,8 +11,6 @@ enum {
     STRIP = 48,  // columns of its `a` that are packed together: whole cache lines, and whole tiles
     CORRELATION_BYTES = FRAMES * (STRIP + WIDEST) * sizeof(float),
 };
-
-INLINE float *allocate_floats(int64_t count) { return aligned_alloc(64, (count / 16 + 1) * 64); }
 
 INLINE int64_t panel_floats(int64_t depth, int64_t columns) { return depth * ceil_div(columns, PANEL) * PANEL; }
 

@@ -85,13 +85,14 @@ typedef struct {
     const float *first;  // [TAPS + 1, channels]: the first layer's weight, then its bias
     const float *second;  // [TAPS, in, out]; in the backward pass [TAPS, out, in]
     const float *bias;
-    float *out;             // [frames / 4, bands / 4, channels]
-    const float *out_grad;  // from here on, backward only
+    void *out;              // [frames / 4, bands / 4, channels]
+    const void *out_grad;   // from here on, backward only
     float *small_grads;     // [CHUNK_TASKS, TAPS + 2, channels] of zeros: of `first`, then of `bias`
     float *second_grad;
     const Span *spans;
     int64_t bands, channels, before;  // `before` zeros pad each axis, and one follows it
     int64_t pitch;                    // the channels, in whole vectors
+    bool bf16;                        // the type of the output and of its gradient
     float *panels, *group_grads, *hidden, *products;
     int64_t first_tile, tiles;  // of the chunk
 } Job;
@@ -181,7 +182,7 @@ static void points_to_out(const Job job, const Place *place, float *points) {
             apply(out, OUTPUTS, mixed, SIDE, FROM_POINTS, false);
             UNROLL for (int j = 0; j < OUTPUTS; j++) {
                 const int64_t at = place->out + i * place->out_step + j * job.channels + c;
-                if (j < place->bands) store(job.out, at, count, false, rectified(out[j] + bias));
+                if (j < place->bands) store(job.out, at, count, job.bf16, rectified(out[j] + bias));
             }
         );
 }
@@ -193,8 +194,8 @@ static void out_grad_to_points(const Job job, const Place *place, float *points,
             UNROLL for (int j = 0; j < OUTPUTS; j++) {
                 const int64_t at = place->out + i * place->out_step + j * job.channels + c;
                 if (i >= place->times || j >= place->bands) continue;
-                const ivec is_off = load(job.out, at, count, false) <= 0.0f;
-                total += grad[j] = choose(is_off, splat(0), load(job.out_grad, at, count, false));
+                const ivec is_off = load(job.out, at, count, job.bf16) <= 0.0f;
+                total += grad[j] = choose(is_off, splat(0), load(job.out_grad, at, count, job.bf16));
             }
             add_to(bias_grad, c, count, total);
             apply(mixed, SIDE, grad, OUTPUTS, FROM_POINTS, true);
@@ -267,11 +268,11 @@ static void weight_grad_task(const void *context, int64_t tap, void *scratch) {
 }
 
 // With `out_grad` this is the backward pass, which adds to the other gradients.
-EXPORT int stem(const float *x, const float *first, const float *second, const float *bias, float *out,
-                const float *out_grad, float *small_grads, float *second_grad, const Span *spans, int64_t span_count,
-                int64_t bands, int64_t channels, int64_t before) {
+EXPORT int stem(const float *x, const float *first, const float *second, const float *bias, void *out,
+                const void *out_grad, float *small_grads, float *second_grad, const Span *spans, int64_t span_count,
+                int64_t bands, int64_t channels, int64_t before, int64_t bf16) {
     Job job = {x, first, second, bias, out, out_grad, small_grads, second_grad, spans, bands, channels, before,
-               ceil_div(channels, LANES) * LANES};
+               ceil_div(channels, LANES) * LANES, bf16};
     const int64_t tiles = span_count * tiles_across(&job), area = channels * channels;
     const int64_t chunk = min64(tiles, CHUNK_TASKS * TASK_TILES), chunk_floats = chunk * POINTS * job.pitch;
     job.panels = allocate_floats(GROUPS * panel_floats(channels, channels));

@@ -1,8 +1,8 @@
 #include "tasks.h"
 
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdlib.h>
+
+#include "vector.h"
 
 // From PyTorch's stable C interface. They arrive as pointers, so nothing is linked against PyTorch.
 typedef int32_t (*ParallelFor)(int64_t begin, int64_t end, int64_t grain,
@@ -50,4 +50,12 @@ int run_tasks(Task task, const void *job, int64_t count, size_t scratch_bytes) {
     int64_t threads = thread_count();
     int failed = parallel_for(0, count < threads ? count : threads, 1, work, &queue);
     return failed || queue.next < count;
+}
+
+void sum_parts(float *total, const float *parts, int64_t count, int64_t size) {
+    FOR_VECTORS(at, lanes, 0, size,
+        vec sum = splat(0);
+        for (int64_t part = 0; part < count; part++) sum += load(parts, part * size + at, lanes, false);
+        store(total, at, lanes, false, sum);
+    );
 }
