@@ -51,6 +51,7 @@ typedef struct {
     bool bf16, has_bf16_weight;
     float *sums;  // [rows, columns]: those of a bf16 output between two stretches of terms
     Cuts cuts;
+    int64_t rows_ahead;
 } ProductJob;
 
 INLINE int64_t depth_of(const ProductJob *job) { return ceil_div(job->inputs, 1 + job->bf16); }
@@ -90,11 +91,19 @@ static void pack_part(const ProductJob *job, float *panels, int64_t first, int64
     else pack(panels, weight, false, stride, rows, width, PANEL, false);
 }
 
+enum { PACKED_DEPTH = 256 };  // terms of a panel in a task
+
 static void pack_weight_task(const void *context, int64_t index, void *scratch) {
     (void)scratch;
     const ProductJob *job = context;
-    const int64_t first = index * PANEL, depth = depth_of(job);
-    pack_part(job, job->panels + first * depth, first, min64(PANEL, job->columns - first), 0, depth);
+    const int64_t depth = depth_of(job), panels = ceil_div(job->columns, PANEL);
+    const int64_t first = index % panels * PANEL, k = index / panels * PACKED_DEPTH;
+    pack_part(job, job->panels + first * depth + k * PANEL, first, min64(PANEL, job->columns - first), k,
+              min64(PACKED_DEPTH, depth - k));
+}
+
+static int pack_weight(const ProductJob *job) {
+    return run_tasks(pack_weight_task, job, ceil_div(job->columns, PANEL) * ceil_div(depth_of(job), PACKED_DEPTH), 0);
 }
 
 INLINE int64_t stretch_of(int64_t depth) { return ceil_div(depth, ceil_div(depth, DEPTH)); }
@@ -137,6 +146,9 @@ static void product_task(const void *context, int64_t index, void *scratch) {
     if (job.rows == 1 && job.panels && !job.bf16) take_single_row(&job, &part);
     const int64_t terms = depth_of(&job), stretch = stretch_of(terms), block = block_of(terms);
     float *sums = job.bf16 ? job.sums : job.out;
+    // Short tasks fetch, at an even pace, the rows that their thread will probably take next. Others fetch their own.
+    Prefetch later = {(const char *)(job.a + (part.top + job.rows_ahead) * job.row_step),
+                      min64(64, ceil_div(ROWS * 16 * job.row_step, terms * ceil_div(job.columns, PANEL)))};
     for (int64_t k = 0; k < terms; k += stretch) {
         const int64_t depth = min64(stretch, terms - k);
         const bool is_last = k + depth == terms, bf16 = job.bf16 && is_last;
@@ -153,7 +165,8 @@ static void product_task(const void *context, int64_t index, void *scratch) {
                                        k ? sums + at : job.bias ? job.bias + j : NULL, k ? job.out_step : 0, bf16};
                     const Prefetch next_row = {(const char *)(a + (ROWS + n % ROWS) * job.row_step), 16};
                     const float *b = panels + (j - first) * pitch;
-                    multiply_tile(job.bf16, &tile, a, job.row_step, 1, b, PANEL, depth, next_row);
+                    multiply_tile(job.bf16, &tile, a, job.row_step, 1, b, PANEL, depth, job.rows_ahead ? later : next_row);
+                    later.at += depth / 4 * later.step;
                 }
                 if (is_last && job.activation)
                     activate_block(sums + i * job.out_step + first, job.out_step, rows, last - first, job.activation);
@@ -202,19 +215,17 @@ static bool is_large(const ProductJob *job) { return depth_of(job) * job->column
 static int64_t cut_into_tasks(ProductJob *job) {
     const int64_t longest = is_large(job) ? 240 : 96;
     job->cuts = cut_product(job->rows, job->columns, longest, thread_count());
+    if (job->cuts.columns >= job->columns) job->rows_ahead = thread_count() * job->cuts.rows;
     return job->cuts.count;
-}
-
-static int pack_weight(ProductJob *job) {
-    const int64_t panels = ceil_div(job->columns, PANEL);
-    job->panels = allocate_floats(panels * PANEL * depth_of(job));
-    return !job->panels || run_tasks(pack_weight_task, job, panels, 0);
 }
 
 // A large weight is never packed whole: each task takes a block of its columns through many rows.
 static int plan(ProductJob *job) {
     if (job->bf16 && depth_of(job) > DEPTH && !(job->sums = allocate_floats(job->rows * job->columns))) return 1;
-    if (!is_large(job)) return cut_into_tasks(job), pack_weight(job);
+    if (!is_large(job)) {
+        cut_into_tasks(job);
+        return !(job->panels = allocate_floats(panel_floats(depth_of(job), job->columns))) || pack_weight(job);
+    }
     const int64_t threads = thread_count(), blocks = ceil_div(job->columns, block_of(depth_of(job)));
     const int64_t across = blocks < threads ? blocks : ceil_div(blocks, threads) * threads;
     const int64_t down = max64(ceil_div(job->rows, 2048), threads / across);
@@ -237,7 +248,7 @@ EXPORT int linear(const float *x, const void *weight, const float *bias, void *o
 
 EXPORT int arrange_panels(const float *weight, float *panels, int64_t inputs, int64_t outputs) {
     ProductJob job = {.weight = weight, .panels = panels, .inputs = inputs, .columns = outputs, .transposed = true};
-    return run_tasks(pack_weight_task, &job, ceil_div(outputs, PANEL), 0);
+    return pack_weight(&job);
 }
 
 EXPORT int panel_product(const float *x, float *panels, const float *bias, float *out, int64_t rows, int64_t outputs,
