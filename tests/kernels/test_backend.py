@@ -23,6 +23,7 @@ from halfstep.kernels.ctc import ctc_losses
 from halfstep.kernels.gating import gated, glu
 from halfstep.kernels.layer_norm import Branch, add_and_norm
 from halfstep.kernels.layout import PackedLayout
+from halfstep.kernels.momentum import norms_of, scaled_momentum_step
 from halfstep.kernels.prepacked import Bf16, Int8, prepack
 from halfstep.kernels.rope import grouped_to_qkv
 from halfstep.kernels.spectrum import filtered_spectrum
@@ -124,6 +125,7 @@ def run_every_operator():
         ),
     ]
     sum(output.sum() for output in outputs).backward()
+    scaled_momentum_step(norms_of(x.detach()), *([torch.randn(5)] for _ in range(3)), 0.9, 0.1, 0.1)
     filtered_spectrum(torch.randn(99), torch.tensor([0, 9]), torch.ones(12), 16, 2, torch.rand(3, 9))
     separable = StridedConv(4, 4, True, False)
     initialize(separable, 0)

@@ -6,8 +6,16 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from halfstep.kernels import backend
-from halfstep.kernels.convolution import ConvAxis, convolve, convolve_sequence
+from halfstep.kernels.convolution import (
+    ConvAxis,
+    activated_depthwise_convolution,
+    convolve,
+    convolve_sequence,
+    gated_depthwise_convolution,
+)
+from halfstep.kernels.cpu import machine
 from halfstep.kernels.layout import PackedLayout
+from halfstep.kernels.norm import ACTIVATIONS, Affine
 
 LENGTHS = st.lists(st.one_of(st.integers(1, 20), st.integers(200, 700)), min_size=1, max_size=4)
 GEOMETRY = st.tuples(
@@ -43,6 +51,77 @@ def test_depthwise_kernel_equals_its_reference(build, lengths, channels, geometr
 
     expected = with_gradients(run, x.double(), weight.double())
     assert_all_close(with_gradients(run, x, weight), expected, 1e-5 if dtype == torch.float32 else 5e-3)
+
+
+@given(
+    LENGTHS,
+    st.sampled_from([7, 32, 77]),
+    GEOMETRY,
+    st.sampled_from(["relu", "silu", "gelu", "selu"]),
+    st.booleans(),
+)
+@example(
+    [700, 1, 1400], 256, (33, dict(stride=1, dilation=1, lookahead=None)), "silu", False
+)  # bypasses the caches
+def test_activation_within_the_depthwise_kernel(build, lengths, channels, geometry, activation, is_bf16):
+    torch.manual_seed(0)
+    (kernel, options), x = geometry, torch.randn(sum(lengths), channels).bfloat16()
+    tensors = [x if is_bf16 else x.float(), *torch.randn(2, channels), torch.randn(channels, 1, kernel)]
+    axis = ConvAxis.padded(kernel, **options)
+
+    def fused(x, scale, shift, weight):
+        return activated_depthwise_convolution(
+            x, Affine(x, scale, shift), activation, weight, PackedLayout(lengths), axis
+        )
+
+    def formula(x, scale, shift, weight):
+        return one_by_one(ACTIVATIONS[activation](x * scale + shift), weight, lengths, **options)
+
+    expected = with_gradients(formula, *(each.double() for each in tensors))
+    assert_all_close(with_gradients(fused, *tensors), expected, 2e-2 if is_bf16 else 2e-5)
+
+
+@given(
+    LENGTHS, st.sampled_from([7, 32]), st.sampled_from([1, 9, 31]), st.sampled_from([None, 0]), st.booleans()
+)
+def test_glu_and_bias_around_the_depthwise_kernel(build, lengths, channels, kernel, lookahead, is_bf16):
+    torch.manual_seed(0)
+    x, axis = torch.randn(sum(lengths), 2 * channels).bfloat16(), ConvAxis.padded(kernel, 1, 1, lookahead)
+    tensors = [x if is_bf16 else x.float(), torch.randn(channels, 1, kernel), torch.randn(channels)]
+    actual = with_gradients(
+        lambda *own: gated_depthwise_convolution(*own, PackedLayout(lengths), axis), *tensors
+    )
+    expected = with_gradients(
+        lambda x, w, bias: one_by_one(F.glu(x), w, lengths, 1, 1, lookahead) + bias,
+        *(each.double() for each in tensors),
+    )
+    assert_all_close(actual, expected, 2e-2 if is_bf16 else 2e-5)
+
+
+@given(LENGTHS, st.sampled_from([(2, 16, 16), (3, 18, 50), (2, 17, 16)]), GEOMETRY, st.booleans())
+@example([150, 3], (4, 48, 48), (128, dict(stride=1, dilation=1, lookahead=63)), False)
+@example([150, 3], (4, 48, 48), (128, dict(stride=1, dilation=1, lookahead=63)), True)
+@example([70], (2, 64, 64), (131, dict(stride=1, dilation=1, lookahead=0)), False)  # too large to pack whole
+def test_grouped_convolution_equals_each_utterance_alone(
+    build, monkeypatch, lengths, shape, geometry, is_bf16
+):
+    monkeypatch.setattr(machine, "has_slow_blas", lambda: True)
+    torch.manual_seed(0)
+    (groups, inputs, outputs), (kernel, options) = shape, geometry
+    x, weight = (
+        torch.randn(sum(lengths), groups * inputs).bfloat16(),
+        torch.randn(groups * outputs, inputs, kernel),
+    )
+
+    def run(x, weight):
+        return convolve(x if is_bf16 else x.float(), weight, PackedLayout(lengths), **options)
+
+    expected = with_gradients(lambda x, w: one_by_one(x, w, lengths, **options), x.double(), weight.double())
+    assert_all_close(
+        with_gradients(run, x if is_bf16 else x.float(), weight), expected, 1e-2 if is_bf16 else 1e-5
+    )
+    if kernel > 100 and not (is_bf16 and machine.has_bf16_matrix_units()):
+        assert "halfstep::linear" in operators_called(lambda: run(x, weight))
 
 
 @given(LENGTHS, st.sampled_from([(6, 4, 1), (6, 9, 3), (5, 5, 5), (1, 1, 1)]), GEOMETRY)

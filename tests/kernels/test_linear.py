@@ -35,6 +35,19 @@ def test_bf16_kernel_sums_the_rounded_factors(build, monkeypatch, rows, inputs, 
     assert_all_close([weight_grad], [grad.T @ x], 1e-5 if stored == torch.float32 else 2**-8, rows**0.5)
 
 
+def test_the_gradient_of_a_bias_is_summed_in_fp32_with_or_without_the_weights(build, monkeypatch):
+    monkeypatch.setattr(machine, "has_bf16_matrix_units", lambda: False)
+    torch.manual_seed(0)
+    x, bias, grad = (
+        torch.randn(601, 600).bfloat16(),
+        torch.randn(53, requires_grad=True),
+        torch.randn(601, 53).bfloat16(),
+    )
+    for is_trained in (True, False):
+        out = linear(x, torch.randn(53, 600, requires_grad=is_trained), bias)
+        assert_all_close(torch.autograd.grad(out, bias, grad), [grad.double().sum(0)], 1e-5)
+
+
 def test_with_matrix_units_onednn_sees_few_shapes(build, monkeypatch):
     monkeypatch.setattr(machine, "has_bf16_matrix_units", lambda: True)
     torch.manual_seed(0)

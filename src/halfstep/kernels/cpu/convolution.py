@@ -1,4 +1,4 @@
-"""Convolutions on the C kernels: a depthwise one of its own, and dense ones through im2col."""
+"""Convolutions on the C kernels: a depthwise one of its own, grouped ones, and dense ones through im2col."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from halfstep.kernels.convolution import ConvAxis
 from halfstep.kernels.cpu import native
 from halfstep.kernels.cpu.gating import glu
+from halfstep.kernels.cpu.grouped import GroupedConvolution
 from halfstep.kernels.cpu.im2col import Im2col
 from halfstep.kernels.cpu.linear import beats_blas
 from halfstep.kernels.cpu.norm import ACTIVATIONS
@@ -45,8 +46,14 @@ def _convolve_channels(
 
 
 def convolve_sequence(x: Tensor, weight: Tensor, axis: ConvAxis) -> Tensor | None:
-    if weight.shape[1] != x.shape[1] or not beats_blas(x):
+    if not beats_blas(x):
         return None
+    if (groups := x.shape[1] // weight.shape[1]) > 1:
+        widths = (weight.shape[1], len(weight) // groups)
+        is_supported = axis.stride == axis.dilation == 1 and all(
+            each >= 16 and each % 2 == 0 for each in widths
+        )
+        return GroupedConvolution.apply(x, weight, axis.before, axis.after) if is_supported else None
     return Im2col.apply(x[:, None], weight[..., None], None, axis, ConvAxis(), None, x.dtype, False)[:, 0]
 
 

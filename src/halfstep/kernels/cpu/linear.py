@@ -73,14 +73,21 @@ def _gradients(
     return x_grad, weight_grad, grad.sum(0, dtype=torch.float32) if for_bias and not for_weight else bias_grad
 
 
-def _geometry(x: Tensor, weight: Tensor) -> tuple[int, int, int, torch.dtype, torch.dtype]:
-    return x.shape[0], weight.shape[1], weight.shape[0], x.dtype, weight.dtype
+def _geometry(x: Tensor, weight: Tensor) -> tuple[int, int, int, int, torch.dtype, torch.dtype]:
+    """A weight several times as wide as `x` reads that many consecutive rows, as a convolution does."""
+    (length, width), (outputs, inputs) = x.shape, weight.shape
+    return length - (inputs - 1) // width, inputs, outputs, width, x.dtype, weight.dtype
 
 
-@native.operator(flops=lambda x, weight, _: 2 * len(x) * weight.numel())
+def _flops(x: Tensor, weight: Tensor) -> int:
+    return 2 * _geometry(x, weight)[0] * weight.numel()
+
+
+@native.operator(flops=lambda x, weight, _: _flops(x, weight))
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = x.new_empty(x.shape[0], weight.shape[0])
-    native.call("linear", x, weight, bias, out, *_geometry(x, weight))
+    geometry = _geometry(x, weight)
+    out = x.new_empty(geometry[0], weight.shape[0])
+    native.call("linear", x, weight, bias, out, *geometry)
     return out
 
 
@@ -88,7 +95,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     "x_grad",
     "weight_grad",
     "bias_grad",
-    flops=lambda _, x, weight, *grads: 2 * len(x) * weight.numel() * sum(g is not None for g in grads[:2]),
+    flops=lambda _, x, weight, *grads: _flops(x, weight) * sum(g is not None for g in grads[:2]),
 )
 def _linear_backward(
     grad: Tensor,
@@ -112,3 +119,16 @@ class _LinearFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         return _gradients(grad, x, weight, *ctx.needs_input_grad)
+
+
+def sliding_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Multiplies each run of consecutive rows by a weight of shape [out, taps, in], without autograd."""
+    return _linear(x, weight.contiguous().flatten(1), None)
+
+
+def sliding_weight_gradient(grad: Tensor, x: Tensor, out: Tensor) -> None:
+    """Fills `out` with the gradient of `sliding_linear`'s weight."""
+    matrix = out.view(out.shape[0], -1)
+    _linear_backward(
+        grad, x, matrix.new_empty(matrix.shape), None, matrix, None
+    )  # only the weight's shape is read

@@ -10,7 +10,7 @@ from halfstep.kernels.convolution import convolve_unpadded
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.linear import linear
 from halfstep.kernels.norm import activate, gelu
-from halfstep.kernels.prepacked import PrepackedWeights, prepack, supports_prepacking
+from halfstep.kernels.prepacked import Bf16, PrepackedWeights, has_own_bf16, prepack, supports_prepacking
 from halfstep.models.wav2vec2.config import ExtractorConfig, ExtractorLayerConfig, span_of
 from halfstep.nn.norms import GroupNorm, LayerNorm
 from halfstep.nn.weights import PackedMatmul, Prepackable, Weighted, module_list
@@ -105,18 +105,20 @@ class Extractor(nn.Module):
     def _in_tiles(self, wave: Tensor, layout: PackedLayout, dtype: torch.dtype) -> Tensor:
         """Runs without gradients on a CPU, taking each short segment through all layers in the cache."""
         first, *others = self.layers
-        for_now = cache(lambda layer: layer.prepacked_as(dtype))  # for a model that is not prepacked
+        # oneDNN would make a plan for each tile's shape. `Bf16` takes and returns fp32.
+        form = Bf16() if dtype == torch.bfloat16 and has_own_bf16() else dtype
+        for_now = cache(lambda layer: layer.prepacked_as(form))  # for a model that is not prepacked
         tiles = []
         for clip in layout.split(wave):
             frames, first_conv = self.frames_for(len(clip)), first.prepacked_with_norm(clip)
             count = -(-frames // _TILE_FRAMES)
             for begin, end in itertools.pairwise(frames * n // count for n in range(count + 1)):
                 samples = clip[begin * self.stride : (end - 1) * self.stride + self.reach]
-                x = first.run_prepacked(samples, first_conv).to(dtype)
+                x = first.run_prepacked(samples, first_conv).to(dtype if form == dtype else torch.float32)
                 for layer in others:
                     x = layer.run_prepacked(x, layer.prepacked_for(x) or for_now(layer))
                 tiles.append(x)
-        return torch.cat(tiles)
+        return torch.cat(tiles).to(dtype)
 
     def frames_for(self, samples: int) -> int:
         return (samples - self.reach) // self.stride + 1

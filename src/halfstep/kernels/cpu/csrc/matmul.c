@@ -234,10 +234,11 @@ static int plan(ProductJob *job) {
     return 0;
 }
 
-// In bf16, a row of `x` with an odd number of inputs ends in one more, which is zero.
+// Rows of `x` begin `x_step` values apart, and may overlap. In bf16 that step is even, so a row with an odd number of
+// inputs ends in one more, which is zero.
 EXPORT int linear(const float *x, const void *weight, const float *bias, void *out, int64_t rows, int64_t inputs,
-                  int64_t outputs, int64_t bf16, int64_t has_bf16_weight) {
-    ProductJob job = {x, weight, bias, out, NULL, rows, inputs, outputs, ceil_div(inputs, 1 + bf16), outputs, true,
+                  int64_t outputs, int64_t x_step, int64_t bf16, int64_t has_bf16_weight) {
+    ProductJob job = {x, weight, bias, out, NULL, rows, inputs, outputs, x_step >> bf16, outputs, true,
                       .bf16 = bf16, .has_bf16_weight = has_bf16_weight};
     int failed = plan(&job) || run_tasks(product_task, &job, job.cuts.count, job.panels ? 0 : BLOCK_BYTES);
     free(job.panels), free(job.sums);
@@ -354,18 +355,18 @@ static void backward_task(const void *context, int64_t index, void *scratch) {
     else product_task(&job->input, index - job->weight_tasks, scratch);
 }
 
-// Any gradient may be NULL, but that of the bias only comes with that of the weight. `grad` and `x` are padded as in `linear`.
+// Any gradient may be NULL, but that of the bias only comes with that of the weight. `grad` and `x` are laid out as in `linear`.
 EXPORT int linear_backward(const float *grad, const void *x, const void *weight, void *x_grad, float *weight_grad,
-                           float *bias_grad, int64_t rows, int64_t inputs, int64_t outputs, int64_t bf16,
+                           float *bias_grad, int64_t rows, int64_t inputs, int64_t outputs, int64_t x_step, int64_t bf16,
                            int64_t has_bf16_weight) {
     if (bias_grad) memset(bias_grad, 0, outputs * sizeof(float));
     int64_t across = ceil_div(inputs, WIDEST), down = 1;
     while (across * down < thread_count()) outputs / down >= inputs / across ? down++ : across++;
     const int64_t task_rows = ceil_div(outputs, down * ROWS) * ROWS;
     const int64_t task_columns = ceil_div(inputs, across * PANEL) * PANEL;
-    const int64_t grad_terms = ceil_div(outputs, 1 + bf16), x_terms = ceil_div(inputs, 1 + bf16);
+    const int64_t grad_terms = ceil_div(outputs, 1 + bf16);
     BackwardJob job = {
-        {grad, x, weight_grad, rows, outputs, inputs, task_rows, task_columns, grad_terms << bf16, x_terms << bf16, false, bf16, bias_grad},
+        {grad, x, weight_grad, rows, outputs, inputs, task_rows, task_columns, grad_terms << bf16, x_step, false, bf16, bias_grad},
         {grad, weight, NULL, x_grad, NULL, rows, outputs, inputs, grad_terms, inputs, .bf16 = bf16, .has_bf16_weight = has_bf16_weight},
         weight_grad ? ceil_div(outputs, task_rows) * ceil_div(inputs, task_columns) : 0};
     int failed = (x_grad && plan(&job.input))
