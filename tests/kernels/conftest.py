@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from filelock import FileLock
 
 from halfstep.kernels import backend
@@ -36,3 +37,9 @@ def build(request, monkeypatch):
         monkeypatch.setattr(machine, "library_path", lambda name: library)
     with backend.forced(request.param):
         yield request.param
+
+
+@pytest.fixture(params=[False, True], ids=["floats", "pairs"])
+def terms(request, monkeypatch):
+    """Selects each way of multiplying bf16 values, whichever this CPU would choose."""
+    monkeypatch.setattr(native, "in_pairs", lambda dtype: request.param and dtype == torch.bfloat16)

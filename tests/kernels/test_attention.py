@@ -39,7 +39,7 @@ def attending(lengths, heads, context, rate=0.0):
 @pytest.mark.slow
 @given(LENGTHS, SHAPES, CONTEXTS, st.booleans(), st.sampled_from([torch.float32, torch.bfloat16]))
 @example([400, 49, 48], (2, 44), AttentionContext(), True, torch.float32)
-def test_kernel_equals_its_reference(build, lengths, shape, context, is_relative, dtype):
+def test_kernel_equals_its_reference(build, terms, lengths, shape, context, is_relative, dtype):
     inputs, run = inputs_for(lengths, *shape, is_relative), attending(lengths, shape[0], context)
     inputs[0] = inputs[0].to(dtype)
     expected = with_gradients(run, *(tensor.double() for tensor in inputs))

@@ -16,10 +16,10 @@ from halfstep.models.conformer.subsampling import StridedConv
 from halfstep.nn.weights import initialize
 
 
-def fused(x, layout, first, second, before):
+def fused(x, layout, first, second, before, dtype=torch.float32):
     axis = ConvAxis(3, 2, 1, before, 1)
     stages = [SimpleNamespace(filters=each, axis=axis, is_separable=False) for each in (first, second)]
-    return subsample(x, layout, stages, x.dtype)[0]
+    return subsample(x, layout, stages, dtype)[0]
 
 
 def layers(channels):
@@ -55,6 +55,29 @@ def test_the_fused_kernel_equals_two_convolutions_of_each_utterance(build, lengt
         with_gradients(lambda *w: fused(x, layout, w[:2], w[2:], before), *weights),
         with_gradients(lambda *w: one_by_one(x, layout, w, before), *(each.double() for each in weights)),
         1e-5,
+    )
+
+
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=4),
+    st.sampled_from([7, 16, 33]),
+    st.sampled_from([8, 13, 70]),
+    st.sampled_from([1, 2]),
+)
+@example([500, 3, 170], 80, 20, 1)  # more than a chunk of tiles
+@example([9], 5, 1030, 2)  # more than a stretch of pairs
+def test_the_fused_kernel_rounds_little_in_bf16(build, terms, lengths, bands, channels, before):
+    torch.manual_seed(0)
+    layout = PackedLayout(lengths)
+    x, weights = torch.randint(-3, 4, (layout.frames, bands)).float(), list(layers(channels))
+    weights[2] = torch.randn_like(weights[2]) / channels**0.5
+    expected = one_by_one(x, layout, [each.double() for each in weights], before)
+    assert_all_close([fused(x, layout, weights[:2], weights[2:], before, torch.bfloat16)], [expected], 1e-2)
+    weights[3] = 200 * weights[3].sign()  # so that rounding switches no ReLU
+    assert_all_close(
+        with_gradients(lambda *w: fused(x, layout, w[:2], w[2:], before, torch.bfloat16), *weights),
+        with_gradients(lambda *w: one_by_one(x, layout, w, before), *(each.double() for each in weights)),
+        1e-2,
     )
 
 

@@ -69,8 +69,8 @@ def convolution_relu(
     return Im2col.apply(x, weight, bias, time, band, gaps, dtype, True)
 
 
-def _sizes(x: Tensor, weight: Tensor, offsets: Tensor) -> tuple[int, int, int, torch.dtype]:
-    return offsets.shape[0] - 1, x.shape[1], weight.shape[2], x.dtype
+def _sizes(x: Tensor, weight: Tensor, offsets: Tensor) -> tuple[int, int, int, torch.dtype, bool]:
+    return offsets.shape[0] - 1, x.shape[1], weight.shape[2], x.dtype, native.in_pairs(x.dtype)
 
 
 @native.operator(flops=lambda x, weight, *_: 2 * len(x) * weight.numel())

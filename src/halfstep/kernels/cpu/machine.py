@@ -30,6 +30,11 @@ def has_bf16_matrix_units() -> bool:
     return _has("amx_bf16", "bf16")
 
 
+@functools.cache
+def has_fast_bf16_dot() -> bool:
+    return has_bf16_dot() and not has_bf16_matrix_units()
+
+
 def has_vnni() -> bool:
     return _has("avx512_vnni")
 

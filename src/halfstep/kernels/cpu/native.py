@@ -39,6 +39,14 @@ def _to_c(argument: Argument) -> object:
     return ctypes.c_int64(argument)
 
 
+def in_pairs(dtype: torch.dtype) -> bool:
+    """Returns whether a kernel that can also multiply in fp32 should multiply pairs of bf16 values.
+
+    Beside AMX that instruction is slower than fp32's, and other CPUs without it have to widen the pairs.
+    """
+    return dtype == torch.bfloat16 and backend.in_use() == "avx512" and machine.has_fast_bf16_dot()
+
+
 def call(function: str, *arguments: Argument) -> None:
     """Passes tensors as pointers, floats as double, integers as int64_t, and a dtype as an `is_bf16` flag."""
     if not operators.is_fake() and getattr(_library(backend.in_use()), function)(*map(_to_c, arguments)):

@@ -12,7 +12,7 @@ from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.subsampling import SubsamplingStage, subsampled_sizes
 
 _TILE, _PARTS = 4, 21
-"""These equal OUTPUTS and CHUNK_TASKS in subsampling.c."""
+"""These equal MOST_OUTPUTS and CHUNK_TASKS in subsampling.c."""
 
 
 def subsample(
@@ -33,11 +33,10 @@ def subsample(
         return project(x) if project else x, layout
     if len(stages) > 2:
         return None
-    # Winograd's sums magnify rounding errors, so only the output is in bf16. That is as fast as bf16 matmuls.
     (second, bias), before = stages[1].filters, stages[0].axis.before
     out = PackedLayout(subsampled_sizes(layout.lengths, stages)[-1])
-    tiles = out.strided(_TILE)
-    sequence_ids, times = tiles.host_rows(np.arange(len(out)), step=0), tiles.host_rows(0 * out.starts, _TILE)
+    tiles = out.strided(side := _TILE - native.in_pairs(dtype))
+    sequence_ids, times = tiles.host_rows(np.arange(len(out)), step=0), tiles.host_rows(0 * out.starts, side)
     spans = np.stack(
         [layout.starts[sequence_ids], layout.lengths[sequence_ids], times, out.starts[sequence_ids]], axis=1
     )
@@ -183,9 +182,8 @@ def _subsample(
 ) -> Tensor:
     out = x.new_empty(frames, _halved(_halved(x.shape[1], before), before), bias.shape[0], dtype=dtype)
     tensors = (x, first, second.permute(2, 1, 0).contiguous(), bias.contiguous(), out)
-    native.call(
-        "stem", *tensors, None, None, None, spans, spans.shape[0], x.shape[1], bias.shape[0], before, dtype
-    )
+    sizes = (spans.shape[0], x.shape[1], bias.shape[0], before, dtype, native.in_pairs(dtype))
+    native.call("stem", *tensors, None, None, None, spans, *sizes)
     return out
 
 
@@ -195,7 +193,7 @@ def _subsample_backward(
 ) -> tuple[Tensor, Tensor]:
     second = second.permute(2, 0, 1).contiguous()
     grads = x.new_zeros(_PARTS, first.shape[0] + 1, out.shape[2]), torch.zeros_like(second)
-    sizes = (spans.shape[0], x.shape[1], out.shape[2], before, out.dtype)
+    sizes = (spans.shape[0], x.shape[1], out.shape[2], before, out.dtype, native.in_pairs(out.dtype))
     native.call("stem", x, first, second, None, out, grad, *grads, spans, *sizes)
     return grads[0].sum(0), grads[1].permute(1, 2, 0)
 

@@ -20,7 +20,7 @@ INLINE vec sigmoid_denominator(vec x) {
 
 INLINE vec activated(vec x, int64_t activation) {
     if (activation == WITH_SILU) return x / sigmoid_denominator(x);
-    if (activation == WITH_RELU) return choose(x < 0.0f, splat(0), x);
+    if (activation == WITH_RELU) return rectified(x);
     return activation == WITH_GELU ? gelu(x) : x;
 }
 

@@ -5,15 +5,15 @@
 
 INLINE int64_t words_of(int64_t inputs) { return ceil_div(inputs, PADDED) * PADDED / 2; }
 
-INLINE vec rounded_at(const float *row, int64_t at, int64_t width) {
+INLINE vec values_at(const float *row, int64_t at, int64_t width) {
     const int64_t count = max64(0, min64(LANES, width - at));
-    return rounded(count == LANES ? load(row, at, LANES, false) : load(row, at, count & (LANES - 1), false));
+    return count == LANES ? load(row, at, LANES, false) : load(row, at, count & (LANES - 1), false);
 }
 
 INLINE void round_row(const Matmul *job, int32_t *words, const float *row) {
     const int64_t inputs = job->inputs;
     for (int64_t i = 0; i < words_of(inputs); i += LANES)
-        *(vec *)(words + i) = paired(rounded_at(row, 2 * i, inputs), rounded_at(row, 2 * i + LANES, inputs));
+        *(vec *)(words + i) = round_and_pair(values_at(row, 2 * i, inputs), values_at(row, 2 * i + LANES, inputs));
 }
 
 static void pack_task(const void *context, int64_t panel, void *scratch) {

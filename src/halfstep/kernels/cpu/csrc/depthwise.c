@@ -5,7 +5,7 @@
 // A tile of one vector of channels is copied to scratch space that fits the first-level cache, with zeros outside the
 // utterance. There the output and both gradients are one and the same correlation. Frames a dilation apart form a tile
 // of their own, so the correlation never sees it.
-// In bf16, a term is a pair of consecutive taps, and the signal holds each frame paired with the next.
+// With `in_pairs`, a term is a pair of consecutive taps, and the signal holds each frame paired with the next.
 #include "activation.h"
 #include "tasks.h"
 
@@ -13,7 +13,7 @@ enum {
     STRIP = 64,  // channels in a task
     VECTORS = STRIP / LANES,
     TILE = 144,  // frames
-    BLOCK = 12,  // sums
+    BLOCK = LANES == 16 ? 24 : 12,  // sums
     TAPS = LANES == 16 ? 4 : 3,  // with the sums and one input, three fill AVX2's 16 registers
     SLACK = 10,  // zeros after each buffer, since blocks of sums and taps run past the end
 };
@@ -30,7 +30,7 @@ typedef struct {
     vec *grads;                  // [vectors of channels, parts, TAP_GRADS + kernel]: each part's share of those
     const int64_t *offsets;
     int64_t utterances, channels, kernel, dilation, left, activation, parts, task_parts;
-    bool bf16, streams;
+    bool bf16, in_pairs, streams;
 } Job;
 
 // The strip's later rows in three matrices. They lie too far apart for the hardware to follow, so the correlation
@@ -72,22 +72,13 @@ typedef struct { int64_t begin, end; } Range;
 // Computes the next few of `count` sums, from the `i`-th on, and returns how many. Taps that would meet only the zeros
 // outside `real` are skipped.
 static __attribute__((noinline)) int64_t correlate(vec *out, int64_t i, int64_t count, const vec *signal, Range real,
-                                                   const vec *taps, int64_t tap_count, bool add, Upcoming *next, bool bf16) {
-    const int64_t left = count - i, size = left > 16 || (left > 8 && left <= BLOCK) ? BLOCK : left > 4 ? 8 : 4;
-    const int64_t first = max64(0, real.begin - i - size + 1) >> bf16, last = (min64(tap_count, real.end - i) + bf16) >> bf16;
-#define WITH(size) WITH_FORM(form, bf16, correlate_block(out, signal + i, taps, first, last, add, next, size, form))
-    if (size == BLOCK) WITH(BLOCK);
-    else if (size == 8) WITH(8);
-    else WITH(4);
-#undef WITH
+                                                   const vec *taps, int64_t tap_count, bool add, Upcoming *next, bool in_pairs) {
+    const int64_t left = count - i, size = left >= 2 * BLOCK ? BLOCK : 4 * ceil_div(left, left > BLOCK ? 8 : 4);
+    const int64_t first = max64(0, real.begin - i - size + 1) >> in_pairs;
+    const int64_t last = (min64(tap_count, real.end - i) + in_pairs) >> in_pairs;
+    UNROLL for (int each = 4; each <= BLOCK; each += 4)
+        if (size == each) WITH_FORM(form, in_pairs, correlate_block(out, signal + i, taps, first, last, add, next, each, form));
     return min64(size, left);
-}
-
-// In place, pairs every `step`-th of these rounded values with the next. The zeros after them stay zeros.
-INLINE void pair_up(vec *values, int64_t count, const int step) {
-    const int64_t pairs = ceil_div(count, step);
-    for (int64_t i = 0; i < pairs; i++) values[i] = paired(values[step * i], values[step * i + 1]);
-    for (int64_t i = pairs; step > 1 && i < pairs + TAPS; i++) values[i] = splat(0);
 }
 
 // One vector of channels, with what lasts from tile to tile.
@@ -101,30 +92,49 @@ typedef struct { int64_t start, context, step, length, span; Range real; } Tile;
 
 typedef struct { vec *signal, *x, *input; } Buffers;
 
-INLINE void gather(vec *to, const void *matrix, int64_t start, int64_t step, Range real, int64_t length, int count, bool bf16) {
-    for (int64_t j = real.begin; j < real.end; j++) to[j] = load(matrix, start + j * step, count, bf16);
-    memset(to, 0, real.begin * sizeof(vec));
-    memset(to + real.end, 0, (length + SLACK - real.end) * sizeof(vec));
+enum { AS_IT_IS = -1 };  // in the place of an activation
+
+INLINE vec input_at(vec x, const Lanes lanes, const int activation) {
+    return activation == AS_IT_IS ? x : activated(x * lanes.scale + lanes.shift, activation);
 }
 
-INLINE void apply_activation(vec *to, const vec *x, Range rows, const Lanes lanes, const int activation, const bool bf16) {
-    for (int64_t j = rows.begin; j < rows.end; j++) {
-        const vec input = activated(x[j] * lanes.scale + lanes.shift, activation);
-        to[j] = bf16 ? rounded(input) : input;
+INLINE void gather_signal(vec *to, const void *matrix, const Lanes lanes, const Tile tile, const int activation,
+                          const int count, const bool bf16, const bool in_pairs) {
+    const Range real = tile.real;
+    vec next = splat(0);
+    for (int64_t j = real.end - 1; j >= real.begin; j--) {
+        const vec own = input_at(load(matrix, tile.context + lanes.channel + j * tile.step, count, bf16), lanes, activation);
+        to[j] = in_pairs ? round_and_pair(own, next) : own, next = own;
     }
+    // `correlate` skips the zeros that lie further out.
+    for (int64_t j = max64(0, real.begin - BLOCK); j < real.begin; j++) to[j] = splat(0);
+    for (int64_t j = real.end; j < min64(tile.span, real.end + BLOCK) + SLACK; j++) to[j] = splat(0);
+    if (in_pairs && real.begin) to[real.begin - 1] = round_and_pair(splat(0), next);
 }
 
 INLINE void forward_tile(const Job job, const Lanes lanes, const Tile tile, vec *signal, Upcoming *next,
-                         const int count, const bool bf16) {
-    gather(signal, job.x, tile.context + lanes.channel, tile.step, tile.real, tile.span, count, bf16);
-    if (job.scale) WITH_ACTIVATION(activation, job.activation, apply_activation(signal, signal, tile.real, lanes, activation, bf16));
-    if (bf16) pair_up(signal, tile.real.end, 1);
+                         const int count, const bool bf16, const bool in_pairs) {
+    if (!job.scale) gather_signal(signal, job.x, lanes, tile, AS_IT_IS, count, bf16, in_pairs);
+    else WITH_ACTIVATION(activation, job.activation, gather_signal(signal, job.x, lanes, tile, activation, count, bf16, in_pairs));
     for (int64_t i = 0, size; i < tile.length; i += size) {
         vec sums[BLOCK];
-        size = correlate(sums, i, tile.length, signal, tile.real, lanes.taps, job.kernel, false, next, bf16);
+        size = correlate(sums, i, tile.length, signal, tile.real, lanes.taps, job.kernel, false, next, in_pairs);
         for (int64_t n = 0; n < size; n++)
             store_or_stream(job.out, tile.start + (i + n) * tile.step + lanes.channel, count, bf16, job.streams, sums[n] + lanes.bias);
     }
+}
+
+// The tile's own rows of x, and its input as the terms of the weight's gradient.
+INLINE void gather_terms(const Buffers to, const void *x, const Lanes lanes, const Tile tile, const int activation,
+                         const int count, const bool bf16, const bool in_pairs) {
+#define INPUT(j) input_at(to.x[j] = load(x, tile.start + lanes.channel + (j) * tile.step, count, bf16), lanes, activation)
+    vec *term = to.input;
+    for (int64_t j = 0; j < tile.length; j += 1 + in_pairs) {
+        const vec first = INPUT(j);
+        *term++ = in_pairs ? round_and_pair(first, j + 1 < tile.length ? INPUT(j + 1) : splat(0)) : first;
+    }
+#undef INPUT
+    UNROLL for (int j = 0; j < TAPS; j++) term[j] = splat(0);
 }
 
 // Turns gradients of the input into those of x, in place.
@@ -138,27 +148,22 @@ INLINE void undo_activation(vec *grads, const vec *x, int64_t rows, const Lanes 
 }
 
 INLINE void backward_tile(const Job job, const Lanes lanes, const Tile tile, const Buffers buffers, Upcoming *next,
-                          const int count, const bool bf16) {
-    const Range own = {0, tile.length};
-    vec *signal = buffers.signal, *input = job.scale ? buffers.input : buffers.x;
-    gather(signal, job.out, tile.context + lanes.channel, tile.step, tile.real, tile.span, count, bf16);
-    gather(buffers.x, job.x, tile.start + lanes.channel, tile.step, own, tile.length, count, bf16);
-    if (job.scale) {
-        WITH_ACTIVATION(activation, job.activation, apply_activation(input, buffers.x, own, lanes, activation, bf16));
-        memset(input + tile.length, 0, SLACK * sizeof(vec));
-    }
+                          const int count, const bool bf16, const bool in_pairs) {
+    vec *signal = buffers.signal;
+    gather_signal(signal, job.out, lanes, tile, AS_IT_IS, count, bf16, in_pairs);
+    if (!job.scale) gather_terms(buffers, job.x, lanes, tile, AS_IT_IS, count, bf16, in_pairs);
+    else WITH_ACTIVATION(activation, job.activation, gather_terms(buffers, job.x, lanes, tile, activation, count, bf16, in_pairs));
     if (job.bias) {
         const vec *own_grads = signal + (tile.start - tile.context) / tile.step;
         vec total = splat(0);
-        for (int64_t j = 0; j < tile.length; j++) total += own_grads[j];
+        for (int64_t j = 0; j < tile.length; j++) total += in_pairs ? first_of(own_grads[j]) : own_grads[j];
         lanes.grads[BIAS_GRAD] += total;
     }
-    if (bf16) pair_up(signal, tile.real.end, 1), pair_up(input, tile.length, 2);
     for (int64_t k = 0; k < job.kernel;)
-        k += correlate(lanes.grads + TAP_GRADS + k, k, job.kernel, signal, tile.real, input, tile.length, true, next, bf16);
+        k += correlate(lanes.grads + TAP_GRADS + k, k, job.kernel, signal, tile.real, buffers.input, tile.length, true, next, in_pairs);
     for (int64_t i = 0, size; job.x_grad && i < tile.length; i += size) {
         vec sums[BLOCK];
-        size = correlate(sums, i, tile.length, signal, tile.real, lanes.taps, job.kernel, false, next, bf16);
+        size = correlate(sums, i, tile.length, signal, tile.real, lanes.taps, job.kernel, false, next, in_pairs);
         if (job.scale)
             WITH_ACTIVATION(activation, job.activation, undo_activation(sums, buffers.x + i, size, lanes, activation));
         for (int64_t n = 0; n < size; n++)
@@ -166,18 +171,19 @@ INLINE void backward_tile(const Job job, const Lanes lanes, const Tile tile, con
     }
 }
 
-INLINE void convolve_tile(const Job *job, const Lanes *strip, int64_t vectors, Tile tile, Buffers buffers, const bool bf16) {
+INLINE void convolve_tile(const Job *job, const Lanes *strip, int64_t vectors, Tile tile, Buffers buffers, const bool bf16,
+                          const bool in_pairs) {
     const int64_t ahead = tile.context + (TILE + job->kernel) * tile.step + strip->channel;
     const int64_t lines = tile.length * STRIP * (bf16 ? 2 : 4) / 64;
     // Some taps are skipped, so the pace allows for fewer turns of the inner loop than this.
-    const int64_t turns = vectors * ceil_div(tile.length, BLOCK) * ceil_div(job->kernel, TAPS << bf16) * (1 + !!job->grads);
+    const int64_t turns = vectors * ceil_div(tile.length, BLOCK) * ceil_div(job->kernel, TAPS << in_pairs) * (1 + !!job->grads);
     const void *read = job->grads ? job->out : job->x, *written = job->grads ? job->x_grad : job->out;
     if (!written || job->streams) written = read;
     Upcoming next = {{element(job->x, ahead, bf16), element(read, ahead, bf16), element(written, ahead, bf16)},
                      tile.step * (bf16 ? 2 : 4), 0, min64(1 << 16, (lines << 16) / turns * 9 / 8)};
     for (int64_t v = 0; v < vectors; v++) {
-#define WITH(count) job->grads ? backward_tile(*job, strip[v], tile, buffers, &next, count, bf16) \
-                               : forward_tile(*job, strip[v], tile, buffers.signal, &next, count, bf16)
+#define WITH(count) job->grads ? backward_tile(*job, strip[v], tile, buffers, &next, count, bf16, in_pairs) \
+                               : forward_tile(*job, strip[v], tile, buffers.signal, &next, count, bf16, in_pairs)
         strip[v].count == LANES ? WITH(LANES) : WITH(strip[v].count & (LANES - 1));
 #undef WITH
         for (Upcoming rest = next; rest.pace = 1 << 16, rest.position < (lines << 16) * (v + 1) / vectors; next.position = rest.position)
@@ -196,7 +202,9 @@ static void convolve_frames(const Job *job, const Lanes *strip, int64_t vectors,
                 const int64_t length = min64(TILE, ceil_div(stop - t, dilation)), span = length + kernel - 1;
                 const Range real = {ceil_div(max64(0, begin - (t - left)), dilation), min64(span, ceil_div(end - (t - left), dilation))};
                 const Tile tile = {t * channels, (t - left) * channels, dilation * channels, length, span, real};
-                job->bf16 ? convolve_tile(job, strip, vectors, tile, buffers, true) : convolve_tile(job, strip, vectors, tile, buffers, false);
+                if (job->in_pairs) convolve_tile(job, strip, vectors, tile, buffers, true, true);
+                else if (job->bf16) convolve_tile(job, strip, vectors, tile, buffers, true, false);
+                else convolve_tile(job, strip, vectors, tile, buffers, false, false);
             }
     }
 }
@@ -221,8 +229,8 @@ static void convolve_task(const void *context, int64_t task, void *scratch) {
         for (int64_t lane = 0; lane < lanes->count; lane++)
             for (int64_t k = 0; k < kernel; k++)
                 ((float *)lanes->taps)[(job->grads ? kernel - 1 - k : k) * LANES + lane] = job->weight[(c + lane) * kernel + k];
-        for (int64_t k = 0; job->bf16 && k < kernel; k++) lanes->taps[k] = rounded(lanes->taps[k]);
-        if (job->bf16) pair_up(lanes->taps, kernel, 2);
+        for (int64_t k = 0; job->in_pairs && k < kernel; k++)
+            lanes->taps[k] = 2 * k < kernel ? round_and_pair(lanes->taps[2 * k], lanes->taps[2 * k + 1]) : splat(0);
     }
     for (int64_t part = first_part; part < min64(job->parts, first_part + job->task_parts); part++) {
         memset(grads, 0, VECTORS * pitch * sizeof(vec));
@@ -248,14 +256,14 @@ static void sum_task(const void *context, int64_t index, void *scratch) {
 EXPORT int depthwise(const void *x, const float *weight, const float *scale, const float *shift, const float *bias,
                      void *out, void *x_grad, float *weight_grad, float *vector_grads, const int64_t *offsets,
                      int64_t dilation, int64_t left, int64_t activation, int64_t utterances, int64_t channels,
-                     int64_t kernel, int64_t bf16) {
+                     int64_t kernel, int64_t bf16, int64_t in_pairs) {
     // The parts order a sum, so they must not depend on the threads. Nothing has fetched a task's first rows, so a
     // task takes as many parts as still keeps the threads busy.
     const int64_t frames = offsets[utterances], parts = min64(frames / 512 + 1, 8), strips = ceil_div(channels, STRIP);
     const int64_t task_parts = max64(1, parts * strips / (4 * thread_count())), vectors = ceil_div(channels, LANES);
     vec *grads = weight_grad ? (vec *)allocate_floats(vectors * parts * (TAP_GRADS + kernel) * LANES) : NULL;
     Job job = {x, weight, scale, shift, bias, out, x_grad, weight_grad, vector_grads, grads, offsets, utterances, channels,
-               kernel, dilation, left, activation, parts, task_parts, bf16,
+               kernel, dilation, left, activation, parts, task_parts, bf16, in_pairs,
                is_for_streaming(weight_grad ? x_grad : out, frames, channels, bf16)};
     const size_t bytes = scratch_vectors(kernel) * sizeof(vec);
     const int failed = (weight_grad && !grads) || run_tasks(convolve_task, &job, ceil_div(parts, task_parts) * strips, bytes)

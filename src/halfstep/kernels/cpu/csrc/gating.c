@@ -19,7 +19,7 @@ INLINE vec sigmoid(vec x) {
 }
 
 INLINE vec curve_at(vec x, const int curve, vec *slope) {
-    const vec positive = choose(x < 0.0f, splat(0), x);
+    const vec positive = rectified(x);
     if (curve == GELU) return *slope = gelu_slope(x), gelu(x);
     if (curve == RELU) return *slope = choose(x > 0.0f, splat(1), splat(0)), positive;
     if (curve == SQUARED_RELU) return *slope = 2.0f * positive, positive * positive;

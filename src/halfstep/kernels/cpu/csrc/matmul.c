@@ -19,7 +19,7 @@ INLINE void pack(float *packed, const void *matrix, const bool is_bf16, int64_t 
 #define TERMS(j, count, row) load(matrix, (row) * stride + (j), count, is_bf16)
 #define COPY(to, j, count)                                                                        \
     const vec first = TERMS(j, count, row), second = has_second ? TERMS(j, count, row + 1) : splat(0); \
-    store(to, 0, LANES, false, !in_pairs ? first : is_bf16 ? paired(first, second) : paired(rounded(first), rounded(second)))
+    store(to, 0, LANES, false, !in_pairs ? first : is_bf16 ? paired(first, second) : round_and_pair(first, second))
         for (int64_t j = 0; j < width; j += panel) {
             float *to = packed + j * depth + k * panel;
             UNROLL for (int n = 0; n <= in_pairs; n++) UNROLL for (int column = 0; column < panel; column += 16 << is_bf16)
@@ -48,7 +48,7 @@ typedef struct {
     int64_t out_step;
     bool transposed;
     int64_t activation;
-    bool bf16, has_bf16_weight;
+    bool bf16, has_bf16_weight, has_fp32_out;
     float *sums;  // [rows, columns]: those of a bf16 output between two stretches of terms
     Cuts cuts;
     int64_t rows_ahead;
@@ -145,13 +145,14 @@ static void product_task(const void *context, int64_t index, void *scratch) {
     Part part = part_of(job.cuts, index, job.rows, job.columns);
     if (job.rows == 1 && job.panels && !job.bf16) take_single_row(&job, &part);
     const int64_t terms = depth_of(&job), stretch = stretch_of(terms), block = block_of(terms);
-    float *sums = job.bf16 ? job.sums : job.out;
+    const bool has_bf16_out = job.bf16 && !job.has_fp32_out;
+    float *sums = has_bf16_out ? job.sums : job.out;
     // Short tasks fetch, at an even pace, the rows that their thread will probably take next. Others fetch their own.
     Prefetch later = {(const char *)(job.a + (part.top + job.rows_ahead) * job.row_step),
                       min64(64, ceil_div(ROWS * 16 * job.row_step, terms * ceil_div(job.columns, PANEL)))};
     for (int64_t k = 0; k < terms; k += stretch) {
         const int64_t depth = min64(stretch, terms - k);
-        const bool is_last = k + depth == terms, bf16 = job.bf16 && is_last;
+        const bool is_last = k + depth == terms, bf16 = has_bf16_out && is_last;
         for (int64_t first = part.first; first < part.last; first += block) {
             const int64_t last = min64(first + block, part.last), pitch = job.panels ? terms : depth;
             const float *panels = job.panels ? job.panels + first * pitch + k * PANEL : scratch;
@@ -260,12 +261,14 @@ EXPORT int panel_product(const float *x, float *panels, const float *bias, float
     return run_tasks(streaming_task, &job, tasks, job.cuts.rows * COPY_PITCH * sizeof(float));
 }
 
-void pack_panels(float *panels, const float *b, int64_t depth, int64_t columns) {
-    pack(panels, b, false, columns, depth, columns, PANEL, false);
+void pack_panels(float *panels, const float *b, int64_t depth, int64_t columns, bool bf16) {
+    const ProductJob job = {.weight = b, .inputs = depth, .columns = columns, .bf16 = bf16};
+    pack_part(&job, panels, 0, columns, 0, depth_of(&job));
 }
 
-void multiply_panels(Strided out, Strided a, float *panels, int64_t rows, int64_t depth, int64_t columns) {
-    ProductJob job = {a.at, NULL, NULL, out.at, panels, rows, depth, columns, a.step, out.step, .cuts = {rows, columns}};
+void multiply_panels(Strided out, Strided a, float *panels, int64_t rows, int64_t depth, int64_t columns, bool bf16) {
+    ProductJob job = {a.at, NULL, NULL, out.at, panels, rows, depth, columns, a.step, out.step,
+                      .bf16 = bf16, .has_fp32_out = true, .cuts = {rows, columns}};
     product_task(&job, 0, NULL);
 }
 
@@ -336,8 +339,9 @@ static void correlation_task(const void *context, int64_t index, void *scratch) 
     else correlate(*job, index, scratch, false);
 }
 
-void add_correlation(float *out, Strided a, Strided b, int64_t frames, int64_t rows, int64_t columns, void *scratch) {
-    CorrelationJob job = {a.at, b.at, out, frames, rows, columns, rows, WIDEST, a.step, b.step, true};
+void add_correlation(float *out, Strided a, Strided b, int64_t frames, int64_t rows, int64_t columns, bool bf16,
+                     void *scratch) {
+    CorrelationJob job = {a.at, b.at, out, frames, rows, columns, rows, WIDEST, a.step << bf16, b.step << bf16, true, bf16};
     for (int64_t block = 0; block * WIDEST < columns; block++) correlation_task(&job, block, scratch);
 }
 

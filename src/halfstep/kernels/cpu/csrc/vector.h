@@ -51,6 +51,16 @@ INLINE vec clamped(vec x, float lowest, float highest) {
 #endif
 }
 
+// ReLU. A NaN goes through.
+INLINE vec rectified(vec x) {
+#if AVX512 || (defined(__AVX2__) && LANES == 8)
+    __asm__("vmaxps %0, %1, %0" : "+v"(x) : "v"(splat(0)));
+    return x;
+#else
+    return choose(x < 0.0f, splat(0), x);
+#endif
+}
+
 // For inner loops whose sums fill the registers. Given `sum + a * b`, GCC reorders them and spills.
 INLINE vec add_product(vec sum, vec a, vec b) {
 #if AVX512 || (defined(__FMA__) && LANES == 8)
@@ -161,6 +171,17 @@ INLINE vec rounded(vec values) { return from_bf16(to_bf16(values)); }
 INLINE vec paired(vec first, vec second) { return (vec)((uvec)first >> 16 | (uvec)second); }  // of rounded values
 INLINE vec first_of(vec pairs) { return (vec)((uvec)pairs << 16); }
 INLINE vec second_of(vec pairs) { return (vec)((uvec)pairs & 0xffff0000); }
+
+INLINE vec round_and_pair(vec first, vec second) {
+#if AVX512
+    if (has_bf16_instructions) {
+        const uvec order = lane_numbers() * 0x10001 + (LANES << 16);
+        __asm__ volatile("vcvtne2ps2bf16 %0, %1, %0; vpermw %0, %2, %0" : "+&v"(first) : "v"(second), "v"(order));
+        return first;
+    }
+#endif
+    return paired(rounded(first), rounded(second));
+}
 
 // Copies the bits, which arithmetic might not.
 INLINE vec broadcast(const float *at) { return (vec)((uvec){0} + *(const uint32_t *)at); }
