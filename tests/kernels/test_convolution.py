@@ -63,7 +63,9 @@ def test_depthwise_kernel_equals_its_reference(build, terms, lengths, channels, 
 @example(
     [700, 1, 1400], 256, (33, dict(stride=1, dilation=1, lookahead=None)), "silu", False
 )  # bypasses the caches
-def test_activation_within_the_depthwise_kernel(build, terms, lengths, channels, geometry, activation, is_bf16):
+def test_activation_within_the_depthwise_kernel(
+    build, terms, lengths, channels, geometry, activation, is_bf16
+):
     torch.manual_seed(0)
     (kernel, options), x = geometry, torch.randn(sum(lengths), channels).bfloat16()
     tensors = [x if is_bf16 else x.float(), *torch.randn(2, channels), torch.randn(channels, 1, kernel)]
@@ -84,7 +86,9 @@ def test_activation_within_the_depthwise_kernel(build, terms, lengths, channels,
 @given(
     LENGTHS, st.sampled_from([7, 32]), st.sampled_from([1, 9, 31]), st.sampled_from([None, 0]), st.booleans()
 )
-def test_glu_and_bias_around_the_depthwise_kernel(build, terms, lengths, channels, kernel, lookahead, is_bf16):
+def test_glu_and_bias_around_the_depthwise_kernel(
+    build, terms, lengths, channels, kernel, lookahead, is_bf16
+):
     torch.manual_seed(0)
     x, axis = torch.randn(sum(lengths), 2 * channels).bfloat16(), ConvAxis.padded(kernel, 1, 1, lookahead)
     tensors = [x if is_bf16 else x.float(), torch.randn(channels, 1, kernel), torch.randn(channels)]

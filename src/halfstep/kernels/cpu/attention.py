@@ -63,9 +63,8 @@ def _attention(
     seed: int,
 ) -> Tensor:
     out = qkv.new_empty(qkv.shape[0], qkv.shape[1] // 3)
-    native.call(
-        "attention", qkv, positions, biases, out, None, None, None, offsets, *sizes, rate, seed, qkv.dtype
-    )
+    settings = (offsets, *sizes, rate, seed, qkv.dtype, native.in_pairs(qkv.dtype))
+    native.call("attention", qkv, positions, biases, out, None, None, None, *settings)
     return out
 
 
@@ -84,7 +83,8 @@ def _attention_backward(
     seed: int,
 ) -> list[Tensor]:
     grads = [None if each is None else torch.empty_like(each) for each in (qkv, positions, biases)]
-    native.call("attention", qkv, positions, biases, grad, *grads, offsets, *sizes, rate, seed, qkv.dtype)
+    settings = (offsets, *sizes, rate, seed, qkv.dtype, native.in_pairs(qkv.dtype))
+    native.call("attention", qkv, positions, biases, grad, *grads, *settings)
     return [each for each in grads if each is not None]
 
 

@@ -5,18 +5,7 @@
 enum { NO_ACTIVATION, WITH_GELU, WITH_SILU, WITH_RELU };
 
 // 1 + e^-x, with the exponent limited so that nothing overflows or becomes denormal.
-INLINE vec sigmoid_denominator(vec x) {
-    const vec power = clamped(x * -1.44269504f, -60, 60);
-    const vec shifted = power + 12583039.0f, r = power - (shifted - 12583039.0f);  // as in `exponential`, plus 127
-    vec series = splat(1.5403530e-4f);
-    series = series * r + 1.3333558e-3f;
-    series = series * r + 9.6181291e-3f;
-    series = series * r + 5.5504109e-2f;
-    series = series * r + 0.24022651f;
-    series = series * r + 0.69314718f;
-    series = series * r + 1.0f;
-    return series * (vec)((uvec)shifted << 23) + 1.0f;
-}
+INLINE vec sigmoid_denominator(vec x) { return power_of_two(clamped(x * -1.44269504f, -60, 60), false) + 1.0f; }
 
 INLINE vec activated(vec x, int64_t activation) {
     if (activation == WITH_SILU) return x / sigmoid_denominator(x);

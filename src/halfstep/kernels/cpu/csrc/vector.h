@@ -39,7 +39,17 @@ INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec magnitude(vec a) { return (vec)((ivec)a & 0x7fffffff); }
-INLINE vec larger(vec a, vec b) { return choose(a < b, b, a); }
+
+INLINE vec larger(vec a, vec b) {
+#if AVX512 || (defined(__AVX2__) && LANES == 8)
+    __asm__("vmaxps %0, %1, %0" : "+v"(a) : "v"(b));
+    return a;
+#else
+    return choose(a < b, b, a);
+#endif
+}
+
+INLINE vec rectified(vec x) { return larger(x, splat(0)); }  // a NaN goes through
 
 // A NaN goes through. GCC would take two instructions for each limit.
 INLINE vec clamped(vec x, float lowest, float highest) {
@@ -48,16 +58,6 @@ INLINE vec clamped(vec x, float lowest, float highest) {
     return x;
 #else
     return choose(x < lowest, splat(lowest), choose(x > highest, splat(highest), x));
-#endif
-}
-
-// ReLU. A NaN goes through.
-INLINE vec rectified(vec x) {
-#if AVX512 || (defined(__AVX2__) && LANES == 8)
-    __asm__("vmaxps %0, %1, %0" : "+v"(x) : "v"(splat(0)));
-    return x;
-#else
-    return choose(x < 0.0f, splat(0), x);
 #endif
 }
 
@@ -252,6 +252,24 @@ INLINE vec exponential(vec x) {
     series = series * r + 1.0f;
     series = series * r + 1.0f;
     return choose(underflows, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+}
+
+// 2^x for x between -126 and 127: within 2e-7, or within 1e-4 for a result that is rounded to bf16 anyway.
+INLINE vec power_of_two(vec x, const bool is_for_bf16) {
+    const vec shifted = x + 12583039.0f, r = x - (shifted - 12583039.0f);  // as in `exponential`, plus 127
+    vec series = splat(1.5403530e-4f);
+    series = series * r + 1.3333558e-3f;
+    series = series * r + 9.6181291e-3f;
+    series = series * r + 5.5504109e-2f;
+    series = series * r + 0.24022651f;
+    series = series * r + 0.69314718f;
+    if (is_for_bf16) series = (5.500893e-2f * r + 0.24221096f) * r + 0.69328293f;
+    return (series * r + 1.0f) * (vec)((uvec)shifted << 23);
+}
+
+// A softmax's term, given its distance from the largest. It is 0 below e^-40, or products would turn into slow denormal numbers.
+INLINE vec softmax_term(vec below, const bool is_for_bf16) {
+    return choose(below < -40.0f, splat(0), power_of_two(larger(below, splat(-41)) * 1.44269504f, is_for_bf16));
 }
 
 // Interleaves the lanes of the lower (0) or the upper (1) halves of two vectors.
