@@ -5,6 +5,7 @@ from helpers import assert_all_close, with_gradients
 from hypothesis import given
 from hypothesis import strategies as st
 
+from halfstep.kernels.dropout import dropout
 from halfstep.kernels.layer_norm import Branch, add_and_norm
 
 
@@ -56,3 +57,28 @@ def test_whole_numbers_reach_the_kernel_as_fractions_do(build):
     for branch in (None, Branch(stream, gain=1, rate=0)):
         total, normed = add_and_norm(stream, branch, weight, bias, 1, torch.float32)
         assert_all_close([normed], [F.layer_norm(total, (5,), weight, bias, 1.0)], 1e-5)
+
+
+@given(
+    st.integers(1, 300),
+    st.sampled_from([5, 16, 67]),
+    st.booleans(),
+    st.sampled_from([0, 0.3]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_a_branch_is_added_without_a_norm(build, rows, width, has_bias, rate, dtype):
+    torch.manual_seed(0)
+    inputs = [torch.randn(rows, width), torch.randn(rows, width).to(dtype), torch.randn(width)][
+        : 2 + has_bias
+    ]
+    torch.manual_seed(1)
+    gains = dropout(torch.ones(rows, width), rate)
+
+    def fused(stream, x, bias=None):
+        torch.manual_seed(1)
+        return Branch(x, bias, 0.5, rate).added_to(stream)
+
+    expected = with_gradients(
+        lambda stream, *terms: stream + 0.5 * gains * sum(terms), *(x.double() for x in inputs)
+    )
+    assert_all_close(with_gradients(fused, *inputs), expected, 1e-5 if dtype == torch.float32 else 5e-3)

@@ -21,10 +21,15 @@ class Branch:
     rate: float = 0.0
 
     def added_to(self, stream: Tensor) -> Tensor:
-        x = self.x
-        if self.bias is not None:  # a GPU saves bytes if dropout stays in 16 bits
-            x = x + (self.bias if x.is_cpu else self.bias.to(x.dtype))
-        return torch.add(stream, dropout(x, self.rate), alpha=self.gain)
+        return add_branch(stream, self)
+
+
+@operation("cpu")
+def add_branch(stream: Tensor, branch: Branch) -> Tensor:
+    x = branch.x
+    if branch.bias is not None:  # a GPU saves bytes if dropout stays in 16 bits
+        x = x + (branch.bias if x.is_cpu else branch.bias.to(x.dtype))
+    return torch.add(stream, dropout(x, branch.rate), alpha=branch.gain)
 
 
 @operation("cpu", "triton")

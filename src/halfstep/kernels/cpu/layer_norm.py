@@ -33,6 +33,17 @@ def add_and_norm(
     return total[0] if total else stream, normed
 
 
+def add_branch(stream: Tensor, branch: Branch) -> Tensor | None:
+    x, bias = branch.x, branch.bias
+    is_exact = all(each is None or each.dtype == torch.float32 for each in (stream, bias))
+    # Without gradients, PyTorch's two additions take less time than a call does.
+    if not (is_exact and x.requires_grad and x.dtype in (torch.float32, torch.bfloat16)):
+        return None
+    assert x.shape == stream.shape and (bias is None or bias.shape == x.shape[1:])
+    tensors = (None if each is None else each.contiguous() for each in (stream, x, bias))
+    return _AddBranch.apply((branch.gain, branch.rate, draw_seed(branch.rate)), *tensors)
+
+
 def linear_branch(x: Tensor, matmul: Matmul, bias: Tensor | None, gain: float, rate: float) -> Branch:
     return Branch(matmul(x, with_bias=False), bias, gain, rate)
 
@@ -59,6 +70,11 @@ def _add_and_norm(
     return [normed, statistics] if total is None else [normed, statistics, total]
 
 
+def _sizes(grad: Tensor) -> tuple[int, ...]:
+    """Returns the rows, the width and a number of parts, which must not depend on the threads."""
+    return *grad.shape, min(grad.shape[0] // 128 + 1, 16)
+
+
 @native.operator("branch_grad", flops=native.no_flops)
 def _add_and_norm_backward(
     sum_grad: Tensor | None,
@@ -72,13 +88,10 @@ def _add_and_norm_backward(
     seed: int,
     is_centered: bool,
 ) -> tuple[Tensor, Tensor]:
-    parts = min(total.shape[0] // 128 + 1, 16)  # must not depend on the threads
     stream_grad, column_grads = torch.empty_like(total), total.new_empty(3, total.shape[1])
     tensors = (sum_grad, normed_grad, total, statistics, weight, stream_grad, branch_grad, column_grads)
     dtypes = ((total if branch_grad is None else branch_grad).dtype, normed_grad.dtype)
-    native.call(
-        "add_and_norm_backward", *tensors, *total.shape, parts, gain, rate, seed, *dtypes, is_centered
-    )
+    native.call("add_and_norm_backward", *tensors, *_sizes(total), gain, rate, seed, *dtypes, is_centered)
     return stream_grad, column_grads
 
 
@@ -119,3 +132,37 @@ class _AddAndNorm(torch.autograd.Function):
             weight_grad,
             bias_grad if ctx.is_centered else None,
         )
+
+
+@native.operator(flops=native.no_flops)
+def _add_branch(
+    stream: Tensor, branch: Tensor, bias: Tensor | None, gain: float, rate: float, seed: int
+) -> Tensor:
+    total = torch.empty_like(stream)
+    tensors = (stream, branch, bias, None, None, total, None, None)
+    native.call("add_and_norm", *tensors, *stream.shape, 0.0, gain, rate, seed, branch.dtype, False)
+    return total
+
+
+@native.operator(flops=native.no_flops)
+def _add_branch_backward(
+    grad: Tensor, dtype: torch.dtype, gain: float, rate: float, seed: int
+) -> tuple[Tensor, Tensor]:
+    branch_grad, column_grads = torch.empty_like(grad, dtype=dtype), grad.new_empty(3, grad.shape[1])
+    tensors = (grad, None, None, None, None, None, branch_grad, column_grads)
+    native.call("add_and_norm_backward", *tensors, *_sizes(grad), gain, rate, seed, dtype, False, False)
+    return branch_grad, column_grads
+
+
+class _AddBranch(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, settings: tuple[float, float, int], stream: Tensor, branch: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        ctx.settings = (branch.dtype, *settings)
+        return _add_branch(stream, branch, bias, *settings)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        branch_grad, columns = _add_branch_backward(grad.contiguous(), *ctx.settings)
+        return None, grad, branch_grad, columns[2] if ctx.needs_input_grad[3] else None

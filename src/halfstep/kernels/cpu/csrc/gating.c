@@ -14,9 +14,7 @@ typedef struct {
 } Job;
 
 // It saturates early on both sides, so that no product with it is a slow denormal number.
-INLINE vec sigmoid(vec x) {
-    return choose(x < -40.0f, splat(0), 1.0f / (1.0f + exponential(choose(x > 40.0f, splat(-40.0f), -x))));
-}
+INLINE vec sigmoid(vec x) { return choose(x < -40.0f, splat(0), 1.0f / sigmoid_denominator(x)); }
 
 INLINE vec curve_at(vec x, const int curve, vec *slope) {
     const vec positive = rectified(x);
@@ -30,16 +28,16 @@ INLINE vec curve_at(vec x, const int curve, vec *slope) {
     return x * share;
 }
 
-INLINE void apply(const Job job, int64_t index, const int curve, const bool backward) {
+INLINE void apply(const Job job, int64_t index, const int curve, const bool backward, const bool bf16) {
     FOR_VECTORS(at, count, index * TASK_VALUES, min64(job.count, (index + 1) * TASK_VALUES),
-        vec slope, value = curve_at(load(job.x, at, count, job.bf16), curve, &slope);
-        vec factor = job.factor ? load(job.factor, at, count, job.bf16) : splat(1);
+        vec slope, value = curve_at(load(job.x, at, count, bf16), curve, &slope);
+        vec factor = job.factor ? load(job.factor, at, count, bf16) : splat(1);
         if (backward) {
-            vec grad = load(job.out, at, count, job.bf16);
-            store(job.x_grad, at, count, job.bf16, grad * factor * slope);
-            if (job.factor) store(job.factor_grad, at, count, job.bf16, grad * value);
+            vec grad = load(job.out, at, count, bf16);
+            store(job.x_grad, at, count, bf16, grad * factor * slope);
+            if (job.factor) store(job.factor_grad, at, count, bf16, grad * value);
         } else {
-            store(job.out, at, count, job.bf16, value * factor);
+            store(job.out, at, count, bf16, value * factor);
         }
     );
 }
@@ -47,10 +45,11 @@ INLINE void apply(const Job job, int64_t index, const int curve, const bool back
 static void gating_task(const void *context, int64_t index, void *scratch) {
     (void)scratch;
     const Job job = *(const Job *)context;
-#define CASE(curve) \
-    case curve: return job.x_grad ? apply(job, index, curve, true) : apply(job, index, curve, false)
+#define PASS(curve, bf16) (job.x_grad ? apply(job, index, curve, true, bf16) : apply(job, index, curve, false, bf16))
+#define CASE(curve) case curve: return job.bf16 ? PASS(curve, true) : PASS(curve, false)
     switch (job.curve) { CASE(GELU); CASE(GELU_TANH); CASE(RELU); CASE(SQUARED_RELU); CASE(SILU); }
 #undef CASE
+#undef PASS
 }
 
 // With `x_grad` this is the backward pass.

@@ -5,7 +5,7 @@
 // The normal density at x, times sqrt(2 pi). It is cut off early, to avoid slow denormal numbers.
 INLINE vec bell(vec x) {
     vec exponent = -0.5f * x * x;
-    return choose(exponent < -30.0f, splat(0), exponential(exponent));
+    return choose(exponent < -30.0f, splat(0), power_of_two(larger(exponent, splat(-31)) * 1.44269504f, false));
 }
 
 // The probability of a value below x, within 1e-7: formula 26.2.17 of Abramowitz and Stegun.

@@ -1,7 +1,7 @@
 // The residual connection and norm between two sublayers of a Transformer or Conformer, in one pass:
 //     sum = stream + gain * dropout(branch + branch_bias);  normed = layer_norm(sum)
 // The stream and the sum are fp32. Without a branch, the sum is the stream.
-// Without a bias this is RMSNorm, which does not subtract the mean.
+// Without a bias this is RMSNorm, which does not subtract the mean. Without a weight there is no norm.
 #include <math.h>
 
 #include "dropout.h"
@@ -39,6 +39,7 @@ static void forward_task(const void *context, int64_t index, void *scratch) {
             }
             total += value;
         );
+        if (!job.weight) continue;
         const float mean = job.bias ? sum_of(total) / job.width : 0;
         FOR_VECTORS(c, count, 0, job.width,
             vec centred = first_lanes(count, load(sum, row + c, count, false) - mean, 0);
@@ -84,6 +85,12 @@ typedef struct {
     bool branch_bf16, normed_bf16, is_centred;
 } BackwardJob;
 
+INLINE void pass_to_branch(const BackwardJob job, vec grad, float *columns, uint32_t key, int64_t row, int64_t c, int count) {
+    grad = job.gain * drop(grad, job.dropout, key, c);
+    store(job.branch_grad, row + c, count, job.branch_bf16, grad);
+    add_to(columns, 2 * job.width + c, count, grad);
+}
+
 static void backward_task(const void *context, int64_t part, void *scratch) {
     (void)scratch;
     const BackwardJob job = *(const BackwardJob *)context;
@@ -92,6 +99,10 @@ static void backward_task(const void *context, int64_t part, void *scratch) {
     for (int64_t t = job.rows * part / job.parts; t < job.rows * (part + 1) / job.parts; t++) {
         const int64_t row = t * job.width;
         const uint32_t key = row_key(job.dropout, t);
+        if (!job.weight) {
+            FOR_VECTORS(c, count, 0, job.width, pass_to_branch(job, load(job.sum_grad, row + c, count, false), columns, key, row, c, count););
+            continue;
+        }
         const float mean = job.statistics[2 * t], scale = job.statistics[2 * t + 1];
         vec total = splat(0), along_unit = splat(0);
         FOR_VECTORS(c, count, 0, job.width,
@@ -110,11 +121,7 @@ static void backward_task(const void *context, int64_t part, void *scratch) {
             grad = (grad - mean_grad - (load(job.sum, row + c, count, false) - mean) * (scale * slope)) * scale;
             if (job.sum_grad) grad += load(job.sum_grad, row + c, count, false);
             store(job.stream_grad, row + c, count, false, grad);
-            if (job.branch_grad) {
-                grad = job.gain * drop(grad, job.dropout, key, c);
-                store(job.branch_grad, row + c, count, job.branch_bf16, grad);
-                add_to(columns, 2 * job.width + c, count, grad);
-            }
+            if (job.branch_grad) pass_to_branch(job, grad, columns, key, row, c, count);
         );
     }
 }
