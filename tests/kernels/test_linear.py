@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from halfstep.kernels.cpu import machine
-from halfstep.kernels.linear import linear
+from halfstep.kernels.linear import batched_matmul, linear
 
 WIDTHS = st.one_of(st.integers(1, 70), st.sampled_from([176, 256, 513]))
 
@@ -71,3 +71,18 @@ def test_either_gradient_alone_and_on_any_number_of_threads(build, monkeypatch):
         assert torch.equal(with_gradients(lambda weight: linear(x, weight), weight)[1], weight_grad)
     finally:
         torch.set_num_threads(threads)
+
+
+@given(st.integers(1, 9), *[st.sampled_from([1, 64, 77, 600])] * 3, st.booleans())
+def test_batched_matmul(build, monkeypatch, count, rows, inputs, columns, is_transposed):
+    monkeypatch.setattr(machine, "has_slow_blas", lambda: True)
+    torch.manual_seed(0)
+    a, b, start = (
+        torch.randn(count, *shape) for shape in [(rows, inputs), (inputs, columns), (rows, columns)]
+    )
+    b = b.mT.contiguous().mT if is_transposed else b
+    product = a.double() @ b.double()
+    actual = [batched_matmul(a, b), batched_matmul(a, b, start, beta=-2, alpha=0.5)]
+    assert_all_close(actual, [product, 0.5 * product - 2 * start], 1e-5)
+    if rows >= 64:  # so Muon's update does not depend on which matrices are stacked
+        assert torch.equal(batched_matmul(a[-1:], b[-1:]), actual[0][-1:])

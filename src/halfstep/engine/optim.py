@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from halfstep.config.training import OptimizerConfig, ScheduleConfig
 from halfstep.kernels.devices import fast_fp32
+from halfstep.kernels.linear import batched_matmul
 from halfstep.kernels.momentum import norms_of, scaled_momentum_step
 
 _MOST_STACKED = 2**24
@@ -108,11 +109,11 @@ def _orthogonalized(matrices: Tensor) -> Tensor:
     """Moves the singular values of [count, rows, columns] near 1, by five Newton-Schulz iterations."""
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonalized(matrices.mT).mT
-    x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp_min(1e-7)
+    x = matrices.contiguous() / torch.linalg.matrix_norm(matrices, keepdim=True).clamp_min(1e-7)
     with fast_fp32(x.device):
         for _ in range(5):
-            gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+            gram = batched_matmul(x, x.mT)
+            x = batched_matmul(batched_matmul(gram, gram, gram, beta=-4.775, alpha=2.0315), x, x, beta=3.4445)
     return x
 
 

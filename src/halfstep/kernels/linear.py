@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -24,3 +25,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, for_x: bool) -> tuple[Tensor | None, Tensor]:
     """Returns the gradients of `x`, if `for_x`, and of the weight."""
     return grad @ weight if for_x else None, grad.T @ x
+
+
+@operation("cpu")
+def batched_matmul(
+    a: Tensor, b: Tensor, start: Tensor | None = None, beta: float = 1.0, alpha: float = 1.0
+) -> Tensor:
+    """Returns `a @ b` for stacks of matrices, or `beta * start + alpha * a @ b`, without autograd."""
+    return a @ b if start is None else torch.baddbmm(start, a, b, beta=beta, alpha=alpha)

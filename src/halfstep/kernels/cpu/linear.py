@@ -53,6 +53,24 @@ def linear_gradients(
     return None
 
 
+def batched_matmul(
+    a: Tensor, b: Tensor, start: Tensor | None = None, beta: float = 1.0, alpha: float = 1.0
+) -> Tensor | None:
+    if not (a.dtype == b.dtype == torch.float32 and a.numel() and b.numel() and beats_blas(a[0])):
+        return None
+    assert (len(a), a.shape[2]) == b.shape[:2]
+    is_transposed = b.mT.is_contiguous()
+    out = _batched_matmul(a.contiguous(), b.mT if is_transposed else b.contiguous(), is_transposed)
+    return out if start is None else out.mul_(alpha).add_(start, alpha=beta)
+
+
+@native.operator(flops=lambda a, b, _: 2 * a.shape[1] * b.numel())
+def _batched_matmul(a: Tensor, b: Tensor, is_transposed: bool) -> Tensor:
+    out = a.new_empty(*a.shape[:2], b.shape[1 if is_transposed else 2])
+    native.call("batched_matmul", a, b, out, *a.shape, out.shape[2], is_transposed)
+    return out
+
+
 def _round_rows(x: Tensor) -> Tensor:
     """oneDNN makes and keeps a plan for each shape, and packed batches would never repeat one."""
     return F.pad(x, (0, 0, 0, spare)) if (spare := round_size(len(x)) - len(x)) else x

@@ -246,6 +246,22 @@ EXPORT int linear(const float *x, const void *weight, const float *bias, void *o
     return failed;
 }
 
+// Many products in fp32. The tasks are the parts of the first, then those of the second, and so on.
+static void batched_task(const void *context, int64_t index, void *scratch) {
+    ProductJob job = *(const ProductJob *)context;
+    const int64_t n = index / job.cuts.count;
+    job.a += n * job.rows * job.inputs, job.weight = element(job.weight, n * job.inputs * job.columns, false);
+    job.out = element(job.out, n * job.rows * job.columns, false);
+    product_task(&job, index % job.cuts.count, scratch);
+}
+
+EXPORT int batched_matmul(const float *a, const float *b, float *out, int64_t count, int64_t rows, int64_t inputs,
+                          int64_t columns, int64_t is_b_transposed) {
+    ProductJob job = {a, b, NULL, out, NULL, rows, inputs, columns, inputs, columns, is_b_transposed};
+    job.cuts = cut_product(rows, columns, 2048, ceil_div(4 * thread_count(), count));
+    return run_tasks(batched_task, &job, count * job.cuts.count, BLOCK_BYTES);
+}
+
 // The two halves of `linear` in fp32, for a weight that serves many matmuls.
 
 EXPORT int arrange_panels(const float *weight, float *panels, int64_t inputs, int64_t outputs) {
