@@ -5,7 +5,7 @@ from helpers import assert_all_close, with_gradients
 from hypothesis import given
 from hypothesis import strategies as st
 
-from halfstep.kernels.dropout import dropout
+from halfstep.kernels.dropout import dropout, hashed_masks
 from halfstep.kernels.layer_norm import Branch, add_and_norm
 
 
@@ -59,6 +59,12 @@ def test_whole_numbers_reach_the_kernel_as_fractions_do(build):
         assert_all_close([normed], [F.layer_norm(total, (5,), weight, bias, 1.0)], 1e-5)
 
 
+@pytest.fixture(params=[False, True])
+def older_masks(request):
+    with hashed_masks(not request.param):
+        yield
+
+
 @given(
     st.integers(1, 300),
     st.sampled_from([5, 16, 67]),
@@ -66,7 +72,7 @@ def test_whole_numbers_reach_the_kernel_as_fractions_do(build):
     st.sampled_from([0, 0.3]),
     st.sampled_from([torch.float32, torch.bfloat16]),
 )
-def test_a_branch_is_added_without_a_norm(build, rows, width, has_bias, rate, dtype):
+def test_a_branch_is_added_without_a_norm(build, older_masks, rows, width, has_bias, rate, dtype):
     torch.manual_seed(0)
     inputs = [torch.randn(rows, width), torch.randn(rows, width).to(dtype), torch.randn(width)][
         : 2 + has_bias

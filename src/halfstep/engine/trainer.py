@@ -29,7 +29,7 @@ from halfstep.engine.task import Metrics, Score, Task
 from halfstep.errors import UserError
 from halfstep.formats.folder import distinct_state
 from halfstep.formats.tensors import write_tensors
-from halfstep.kernels.devices import fast_fp32, wait_for
+from halfstep.kernels.devices import fast_fp32, seed_generators, wait_for
 from halfstep.kernels.momentum import norms_of
 from halfstep.messages import listed
 from halfstep.nn.compiling import begin_micro_batch, compile_layers
@@ -204,7 +204,7 @@ class Trainer(Generic[Batch]):
 
     def _loss(self, micro: Batch, divide_by: float, dtype: torch.dtype) -> Tensor:
         """Returns a vector of the loss and its logged terms."""
-        torch.manual_seed(micro.seed)
+        seed_generators(micro.seed, self.world.device)
         if self._replays_graphs:
             begin_micro_batch(self.model)
         loss = self.task.loss(micro, dtype)

@@ -46,6 +46,14 @@ def fast_fp32(device: torch.device) -> AbstractContextManager[None]:
     return _tf32 if device.type == "cuda" else nullcontext()
 
 
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seeds the CPU's generator and the device's. `torch.manual_seed` takes a millisecond longer."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        torch.cuda.default_generators[index].manual_seed(seed)
+
+
 def wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -23,6 +23,10 @@ def hashed_masks(is_hashed: bool) -> Iterator[None]:
         _is_hashed = previous
 
 
+def has_hashed_masks() -> bool:
+    return _is_hashed
+
+
 def draw_seed(rate: float) -> int:
     """Returns the seed of a fused kernel's dropout mask. Without dropout, the generator is left alone."""
     return int(torch.randint(2**62, (), device="cpu")) if rate else 0

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from halfstep.kernels.cpu import native
-from halfstep.kernels.dropout import draw_seed
+from halfstep.kernels.dropout import draw_seed, has_hashed_masks
 from halfstep.kernels.layer_norm import Branch
 from halfstep.kernels.linear import Matmul
 
@@ -38,6 +38,8 @@ def add_branch(stream: Tensor, branch: Branch) -> Tensor | None:
     is_exact = all(each is None or each.dtype == torch.float32 for each in (stream, bias))
     # Without gradients, PyTorch's two additions take less time than a call does.
     if not (is_exact and x.requires_grad and x.dtype in (torch.float32, torch.bfloat16)):
+        return None
+    if branch.rate and not has_hashed_masks():
         return None
     assert x.shape == stream.shape and (bias is None or bias.shape == x.shape[1:])
     tensors = (None if each is None else each.contiguous() for each in (stream, x, bias))

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from halfstep.config.layers import AttentionContext
 from halfstep.kernels.attention import attention, causal_attention
 from halfstep.kernels.cross_entropy import IGNORED, Combine, linear_cross_entropy
+from halfstep.kernels.devices import seed_generators
 from halfstep.kernels.dropout import dropout
 from halfstep.kernels.gating import gated
 from halfstep.kernels.layer_norm import Branch, add_and_norm
@@ -101,9 +102,7 @@ class GptModule(nn.Module):
 
     def seed_dropout(self, context: ForwardContext, site: str, shard: int = 0) -> None:
         seed = zlib.crc32(f"{context.seed} {self.number} {site} {shard}".encode())
-        torch.default_generator.manual_seed(seed)
-        if context.positions.is_cuda:
-            torch.cuda.default_generators[context.positions.get_device()].manual_seed(seed)
+        seed_generators(seed, context.positions.device)
 
 
 class Norm(nn.Module):
