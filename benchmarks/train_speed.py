@@ -53,7 +53,7 @@ def sorted_batches(clips: list[Utterance], size: int, steps: int) -> Batches:
 def measure(
     args: argparse.Namespace, python: str, script: str, batches: Batches, **environment: str
 ) -> Result:
-    """Measures the fastest precision. It skips bf16 on a CPU without it, where that is much slower."""
+    """Measures the fastest of the precisions."""
     overrides = [
         f"model.train_ds.batch_size={args.batch_size}",
         "model.train_ds.shuffle=false",
@@ -63,7 +63,7 @@ def measure(
     with tempfile.TemporaryDirectory() as folder:
         manifest = Path(folder) / "clips.json"
         write_manifest(manifest, ({**c.fields, "audio_filepath": c.path} for batch in batches for c in batch))
-        for precision in ["fp32", "bf16"] if machine.has_fast_bf16() else ["fp32"]:
+        for precision in args.precisions:
             command = [python, HERE / script, args.config, manifest, precision, str(args.threads), *overrides]
             done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
             if done.returncode:
@@ -97,6 +97,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=6, help="timed steps")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--threads", type=int, default=2)
+    fast = ["fp32", "bf16"] if machine.has_fast_bf16() else ["fp32"]
+    parser.add_argument("--precisions", nargs="+", choices=["fp32", "bf16"], default=fast, help="to try")
     parser.add_argument("--pieces", type=int, help="learn a tokenizer of this size, for a config with one")
     args = parser.parse_intermixed_args()
 

@@ -63,8 +63,8 @@ def _attention(
     seed: int,
 ) -> Tensor:
     out = qkv.new_empty(qkv.shape[0], qkv.shape[1] // 3)
-    settings = (offsets, *sizes, rate, seed, qkv.dtype, native.in_pairs(qkv.dtype))
-    native.call("attention", qkv, positions, biases, out, None, None, None, *settings)
+    settings = (rate, seed, qkv.dtype, native.in_pairs(qkv.dtype))
+    native.call("attention", qkv, positions, biases, out, None, None, None, offsets, *sizes, *settings)
     return out
 
 
@@ -83,8 +83,8 @@ def _attention_backward(
     seed: int,
 ) -> list[Tensor]:
     grads = [None if each is None else torch.empty_like(each) for each in (qkv, positions, biases)]
-    settings = (offsets, *sizes, rate, seed, qkv.dtype, native.in_pairs(qkv.dtype))
-    native.call("attention", qkv, positions, biases, grad, *grads, *settings)
+    settings = (rate, seed, qkv.dtype, native.in_pairs(qkv.dtype))
+    native.call("attention", qkv, positions, biases, grad, *grads, offsets, *sizes, *settings)
     return [each for each in grads if each is not None]
 
 
