@@ -44,7 +44,8 @@ def their_training(args: argparse.Namespace) -> Workload:
 
     def step() -> str:
         optimizer.zero_grad()
-        loss = model(inputs, labels=inputs, shift_labels=targets).loss
+        with torch.autocast("cpu", torch.bfloat16, enabled=args.precision == "bf16"):
+            loss = model(inputs, labels=inputs, shift_labels=targets).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -64,7 +65,7 @@ def our_training(args: argparse.Namespace) -> Workload:
     config.write_text(
         f"task: language\nmodel: {{dropout: {args.dropout}, attention_dropout: {args.dropout}}}\n"
         f"data: {{length: {args.length}}}\n"
-        "trainer: {max_steps: 1, clip_norm: 1, device: cpu, precision: fp32}"
+        f"trainer: {{max_steps: 1, clip_norm: 1, device: cpu, precision: {args.precision}}}"
     )
     flags = {"init": args.model, "train": args.text, "batch_size": args.batch_size}
     with muted():
@@ -189,7 +190,9 @@ def main() -> None:
     parser.add_argument("work", choices=[*WORK, "decoding"])
     parser.add_argument("text", help="a file of English text")
     parser.add_argument("--model", default="openai-community/gpt2")
-    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="halfstep's, in generation")
+    parser.add_argument(
+        "--precision", choices=PRECISIONS, default="fp32", help="in generation, only halfstep's"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batch-size", type=int, default=1)

@@ -43,7 +43,7 @@ def our_step(args: argparse.Namespace, folder: Path) -> tuple[Step, list[TokenBa
         "lora": args.rank,
     }
     with muted():
-        request = Request.of("sft", [], {**flags, "device": "cpu", "precision": "fp32"})
+        request = Request.of("sft", [], {**flags, "device": "cpu", "precision": args.precision})
         setup = Setup(request, World(), Checked(), resumes=False)
         prepared = setup.prepare(*setup.open_data())
     trainer, loader = prepared.trainer(World(), setup.precision), prepared.task.train
@@ -74,7 +74,9 @@ def their_step(args: argparse.Namespace, packs: bool) -> Step:
             else {"attention_mask": rows(batch.tokens, -1) >= 0}
         )
         optimizer.zero_grad()
-        (loss := model(input_ids=tokens, labels=targets, shift_labels=targets, **layout).loss).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=args.precision == "bf16"):
+            loss = model(input_ids=tokens, labels=targets, shift_labels=targets, **layout).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()
         return loss.item()
@@ -89,6 +91,7 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--steps", type=int, default=3, help="after one to warm up")
+    parser.add_argument("--precision", default="fp32", choices=["fp32", "bf16"])
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
