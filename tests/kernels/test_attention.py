@@ -97,3 +97,10 @@ def test_nan_stays_in_its_own_utterance(build):
     qkv[:50] = torch.nan
     for result in with_gradients(attending(lengths, 2, AttentionContext()), qkv, *relative)[:2]:
         assert result[:50].isnan().all() and result[50:].isfinite().all()
+
+
+def test_what_all_keys_share_does_not_swamp_the_gradient_of_a_query_in_bf16(build, terms):
+    (qkv,), run = inputs_for([100], 1, 44, False), attending([100], 1, AttentionContext())
+    qkv[:, 44:88] += 100 * torch.randn(44)
+    actual, expected = (with_gradients(run, each)[1] for each in (qkv.bfloat16(), qkv.bfloat16().double()))
+    assert relative_error(actual[:, :44], expected[:, :44]) < 1e-2

@@ -28,7 +28,8 @@ def freeze(layer, adapted, precision, config=CONFIG):
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 5e-3), ("int8", 2e-2)])
-def test_the_output_and_the_gradients_are_those_of_the_merged_weight(precision, tolerance):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_output_and_the_gradients_are_those_of_the_merged_weight(precision, tolerance, dtype):
     torch.manual_seed(0)
     layer = SelfAttention(96, 2, AttentionContext(), 0.0, bias=True)
     weight = freeze(layer, [layer.query, layer.value], precision)
@@ -36,11 +37,13 @@ def test_the_output_and_the_gradients_are_those_of_the_merged_weight(precision, 
     x, grad = torch.randn(70, 96, requires_grad=True), 1e-6 * torch.randn(70, 288)
 
     def with_gradients(out):
-        return [out, *torch.autograd.grad(out, [x, query.A, query.B, value.A, value.B], grad)]
+        return [out, *torch.autograd.grad(out, [x, query.A, query.B, value.A, value.B], grad.to(out))]
 
     change = 6 / 4 * torch.cat([query.B @ query.A, torch.zeros(96, 96), value.B @ value.A])
     expected = x @ (weight + change).T + layer.packed_bias()
-    assert_all_close(with_gradients(layer.prepacked_for(x)(x)), with_gradients(expected), tolerance)
+    actual = layer.prepacked_for(x)(x.to(dtype))
+    assert actual.dtype == dtype
+    assert_all_close(with_gradients(actual), with_gradients(expected), tolerance + 6e-3 * (dtype != x.dtype))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "int8"])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from halfstep.kernels.backend import operation
-from halfstep.kernels.linear import linear, linear_gradients
+from halfstep.kernels.linear import input_gradient, linear, linear_gradients
 from halfstep.phases import phase
 
 IGNORED = -1
@@ -83,7 +83,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             totals = totals.where(counts, torch.inf)
             with phase("backward") if needs_gradients else nullcontext():
                 if needs_gradients and not ctx.needs_input_grad[1]:  # a frozen output layer
-                    x_grads.append(gradient(totals) @ cast)
+                    x_grads.append(input_gradient(gradient(totals), cast))
                 elif needs_gradients:
                     x_grad, part = linear_gradients(gradient(totals), rows, cast, for_x=True)
                     assert x_grad is not None

@@ -28,8 +28,20 @@ def linear_gradients(grad: Tensor, x: Tensor, weight: Tensor, for_x: bool) -> tu
 
 
 @operation("cpu")
+def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    """Returns the gradient of `x` alone, for a frozen weight."""
+    return grad @ weight.to(grad.dtype)
+
+
+@operation("cpu")
+def add_linear(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """Adds `linear(x, weight)` to `out`, in place."""
+    return out.addmm_(x, weight.to(x.dtype).T)
+
+
+@operation("cpu")
 def batched_matmul(
     a: Tensor, b: Tensor, start: Tensor | None = None, beta: float = 1.0, alpha: float = 1.0
 ) -> Tensor:
-    """Returns `a @ b` for stacks of matrices, or `beta * start + alpha * a @ b`, without autograd."""
+    """Returns `a @ b` for stacks of matrices or, only with `start`, `beta * start + alpha * a @ b`."""
     return a @ b if start is None else torch.baddbmm(start, a, b, beta=beta, alpha=alpha)

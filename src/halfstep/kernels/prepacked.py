@@ -87,6 +87,9 @@ def supports_prepacking(x: Tensor) -> bool:
 class PrepackedWeights(ABC):
     """A convolution without padding, [time, in] -> [time / stride, out]. A linear layer has one tap."""
 
+    reads_bf16 = False
+    """Whether the kernel also takes inputs in bf16, and then writes its outputs in bf16."""
+
     def __init__(self, shape: tuple[int, ...], bias: Tensor | None, dtype: torch.dtype, stride: int) -> None:
         self.outputs, self.inputs, self.taps = shape
         self.bias = None if bias is None else bias.detach().to(dtype)
@@ -101,6 +104,13 @@ class PrepackedWeights(ABC):
         return self._multiply(
             x.contiguous(), self.bias if with_bias else None, FUSED_ACTIVATIONS.index(activation)
         )
+
+    def in_type_of(self, x: Tensor) -> Tensor:
+        """Multiplies values of any type, and returns that type."""
+        if self.reads_bf16 and x.dtype == torch.bfloat16:
+            assert x.shape[1:] == (self.inputs,) and len(x) >= self.taps
+            return self._multiply(x.contiguous(), self.bias, 0)
+        return self(x.to(self.dtype)).to(x.dtype)
 
     @abstractmethod
     def _multiply(self, x: Tensor, bias: Tensor | None, activation: int) -> Tensor: ...

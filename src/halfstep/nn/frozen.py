@@ -8,12 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from halfstep.config.training import BasePrecision, LoraConfig
 from halfstep.kernels.dropout import dropout
-from halfstep.kernels.linear import linear
+from halfstep.kernels.linear import add_linear, input_gradient, linear
 from halfstep.kernels.prepacked import Bf16, Int8, has_own_bf16, prepack, supports_prepacking
 from halfstep.nn.weights import Prepackable, Weighted
 
@@ -53,7 +52,7 @@ class _Matrix:
         return linear(x, self.weight)
 
     def backward(self, grad: Tensor) -> Tensor:
-        return grad @ self.weight.to(grad.dtype)
+        return input_gradient(grad, self.weight)
 
 
 class _PrepackedMatrix:
@@ -64,11 +63,11 @@ class _PrepackedMatrix:
         self._backward = prepack(weight.T, None, type(form)()) if backward else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._forward(x.float()).to(x.dtype)
+        return self._forward.in_type_of(x)
 
     def backward(self, grad: Tensor) -> Tensor:
         assert self._backward
-        return self._backward(grad.float()).to(grad.dtype)
+        return self._backward.in_type_of(grad)
 
 
 class _Multiply(torch.autograd.Function):
@@ -135,8 +134,8 @@ class FrozenMatmul(nn.Module):
                 for adapter, part in zip(adapters, self.parts, strict=True)
             ]
             up = torch.block_diag(*blocks) if len(blocks) > 1 else blocks[0]
-            low = F.linear(dropout(x, self.rate * self.training), down.to(x.dtype))
-            out = out.addmm_(self.scale * low, up.to(x.dtype).T)
+            low = linear(dropout(x, self.rate * self.training), down)
+            out = add_linear(out, self.scale * low, up)
         biases: list[Tensor] = [part.bias for part in self.parts if part.bias is not None]
         return out.add_(torch.cat(biases)) if with_bias and biases else out
 

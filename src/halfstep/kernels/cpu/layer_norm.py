@@ -39,9 +39,9 @@ def add_branch(stream: Tensor, branch: Branch) -> Tensor | None:
     # Without gradients, PyTorch's two additions take less time than a call does.
     if not (is_exact and x.requires_grad and x.dtype in (torch.float32, torch.bfloat16)):
         return None
-    if branch.rate and not has_hashed_masks():
+    is_matrix = x.ndim == 2 and x.shape == stream.shape and (bias is None or bias.shape == x.shape[1:])
+    if not is_matrix or (branch.rate and not has_hashed_masks()):
         return None
-    assert x.shape == stream.shape and (bias is None or bias.shape == x.shape[1:])
     tensors = (None if each is None else each.contiguous() for each in (stream, x, bias))
     return _AddBranch.apply((branch.gain, branch.rate, draw_seed(branch.rate)), *tensors)
 

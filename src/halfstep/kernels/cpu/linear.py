@@ -53,6 +53,22 @@ def linear_gradients(
     return None
 
 
+def input_gradient(grad: Tensor, weight: Tensor) -> Tensor | None:
+    if grad.shape[1:] != weight.shape[:1]:
+        return None
+    if beats_blas(grad):
+        weight = weight if weight.dtype == grad.dtype else weight.float()
+        x_grad = grad.new_empty(grad.shape[0], weight.shape[1])
+        _linear_backward(_in_pairs(grad), x_grad, weight.contiguous(), x_grad, None, None)
+        return x_grad
+    return (_round_rows(grad) @ weight.to(grad.dtype))[: len(grad)] if grad.dtype == torch.bfloat16 else None
+
+
+def add_linear(out: Tensor, x: Tensor, weight: Tensor) -> Tensor | None:
+    product = linear(x, weight) if out.dtype == torch.bfloat16 else None
+    return None if product is None else out.add_(product)
+
+
 def batched_matmul(
     a: Tensor, b: Tensor, start: Tensor | None = None, beta: float = 1.0, alpha: float = 1.0
 ) -> Tensor | None:
@@ -147,6 +163,4 @@ def sliding_linear(x: Tensor, weight: Tensor) -> Tensor:
 def sliding_weight_gradient(grad: Tensor, x: Tensor, out: Tensor) -> None:
     """Fills `out` with the gradient of `sliding_linear`'s weight."""
     matrix = out.view(out.shape[0], -1)
-    _linear_backward(
-        grad, x, matrix.new_empty(matrix.shape), None, matrix, None
-    )  # only the weight's shape is read
+    _linear_backward(grad, x, torch.empty_like(matrix), None, matrix, None)  # the weight gives only its shape

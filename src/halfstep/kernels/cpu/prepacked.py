@@ -87,6 +87,8 @@ class _Fp32Weights(PrepackedWeights):
 
 
 class _Bf16Weights(PrepackedWeights):
+    reads_bf16 = True
+
     def __init__(self, weight: Tensor, bias: Tensor | None, stride: int) -> None:
         super().__init__(weight.shape, bias, torch.float32, stride)
         self.has_dot = self._build == "avx512" and machine.has_bf16_dot()
@@ -102,6 +104,8 @@ class _Bf16Weights(PrepackedWeights):
 
 
 class _Int8Weights(PrepackedWeights):
+    reads_bf16 = True
+
     def __init__(self, weights: QuantizedWeights, bias: Tensor | None, stride: int) -> None:
         outputs, taps, _, block = weights.values.shape
         super().__init__((outputs, len(weights.gains), taps), bias, torch.float32, stride)
@@ -181,7 +185,7 @@ def _fp32_matmul(x: Tensor, panels: Tensor, bias: Tensor | None, settings: list[
 @native.operator(flops=_flops)
 def _bf16_matmul(x: Tensor, panels: Tensor, bias: Tensor | None, settings: list[int]) -> Tensor:
     out = _output_for(x, settings)
-    native.call("bf16_matmul", x, panels, bias, out, out.shape[0], x.shape[1], *settings)
+    native.call("bf16_matmul", x, panels, bias, out, out.shape[0], x.shape[1], *settings, x.dtype)
     return out
 
 
@@ -190,7 +194,8 @@ def _int8_matmul(
     x: Tensor, panels: Tensor, bias: Tensor, settings: list[int], centres: Tensor, gains: Tensor
 ) -> Tensor:
     out = _output_for(x, settings)
-    native.call("int8_matmul", x, panels, bias, out, out.shape[0], x.shape[1], *settings, centres, gains)
+    sizes = (out.shape[0], x.shape[1], *settings)
+    native.call("int8_matmul", x, panels, bias, out, *sizes, centres, gains, x.dtype)
     return out
 
 

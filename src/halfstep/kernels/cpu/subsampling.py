@@ -11,8 +11,8 @@ from halfstep.kernels.cpu import native
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.subsampling import SubsamplingStage, subsampled_sizes
 
-_TILE, _PARTS = 4, 21
-"""These equal MOST_OUTPUTS and CHUNK_TASKS in subsampling.c."""
+_TILE, _TILE_IN_PAIRS, _PARTS = 4, 3, 21
+"""These equal the two values of OUTPUTS, and CHUNK_TASKS in subsampling.c."""
 
 
 def subsample(
@@ -35,7 +35,8 @@ def subsample(
         return None
     (second, bias), before = stages[1].filters, stages[0].axis.before
     out = PackedLayout(subsampled_sizes(layout.lengths, stages)[-1])
-    tiles = out.strided(side := _TILE - native.in_pairs(dtype))
+    side = _TILE_IN_PAIRS if native.in_pairs(dtype) else _TILE
+    tiles = out.strided(side)
     sequence_ids, times = tiles.host_rows(np.arange(len(out)), step=0), tiles.host_rows(0 * out.starts, side)
     spans = np.stack(
         [layout.starts[sequence_ids], layout.lengths[sequence_ids], times, out.starts[sequence_ids]], axis=1

@@ -138,6 +138,14 @@ static void add_rows(Matrix m, float *target, int64_t step, int64_t rows, int64_
         );
 }
 
+// A query's gradient does not depend on what all keys share, since its scores' gradients sum to zero. Once those are
+// rounded they no longer do, and a large bias of the keys would swamp it.
+static void subtract_mean(Matrix keys, int64_t frames, int64_t size, float *spare) {
+    memset(spare, 0, size * sizeof(float));
+    add_rows(keys, spare, 0, frames, size, -1.0f / frames);
+    read_rows(keys, keys.at, 0, keys.row, frames, size, spare, 1, false);
+}
+
 typedef struct { int64_t begin, end; } Range;
 
 INLINE Range seen_by(const Job *job, int64_t query, int64_t frames) {
@@ -243,6 +251,7 @@ static void attend(const Job *job, Scratch s, int64_t head, int64_t utterance, f
     read_rows(s.v, job->qkv, q_start + 2 * width, step, frames, size, NULL, 1, bf16);
     transpose_to_right_factor(job, s.k_t, s.k, frames);
     if (backward) transpose_to_right_factor(job, s.v_t, s.v, frames);
+    if (backward && in_pairs) subtract_mean(s.k, frames, size, s.q_grad.at);
     to_right_factor(job, backward ? s.k : s.v, frames, size);
     if (backward) {
         memset(s.k_grad.at, 0, frames * s.k_grad.row * sizeof(float));

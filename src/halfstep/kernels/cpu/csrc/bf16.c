@@ -56,9 +56,9 @@ static void task(const void *job, int64_t index, void *scratch) {
 
 EXPORT int bf16_matmul(const float *x, const int32_t *panels, const float *bias, float *out, int64_t rows,
                        int64_t inputs, int64_t outputs, int64_t taps, int64_t stride, int64_t activation,
-                       int64_t has_dot) {
+                       int64_t has_dot, int64_t bf16) {
     const int64_t words = words_of(inputs);  // One more cache line keeps a tile's rows in different cache sets.
     Matmul job = {x, panels, bias, out, rows, inputs, outputs, taps, stride, activation, has_dot,
-                  words + 16, taps * words * PANEL};
+                  words + 16, taps * words * PANEL, .bf16 = bf16};
     return run_matmul(task, &job);
 }

@@ -15,7 +15,7 @@ enum {
     TILE = 144,  // frames
     BLOCK = LANES == 16 ? 24 : 12,  // sums
     TAPS = LANES == 16 ? 4 : 3,  // with the sums and one input, three fill AVX2's 16 registers
-    SLACK = 10,  // zeros after each buffer, since blocks of sums and taps run past the end
+    SLACK = 10,  // zeros after each buffer, since blocks of sums and taps run past the end (and spread a NaN a little)
 };
 
 enum { SCALE_GRAD, SHIFT_GRAD, BIAS_GRAD, TAP_GRADS };
@@ -186,8 +186,10 @@ INLINE void convolve_tile(const Job *job, const Lanes *strip, int64_t vectors, T
                                : forward_tile(*job, strip[v], tile, buffers.signal, &next, count, bf16, in_pairs)
         strip[v].count == LANES ? WITH(LANES) : WITH(strip[v].count & (LANES - 1));
 #undef WITH
-        for (Upcoming rest = next; rest.pace = 1 << 16, rest.position < (lines << 16) * (v + 1) / vectors; next.position = rest.position)
-            fetch_line(&rest, bf16);
+        Upcoming rest = next;  // what the correlation had no time to fetch
+        rest.pace = 1 << 16;
+        while (rest.position < (lines << 16) * (v + 1) / vectors) fetch_line(&rest, bf16);
+        next.position = rest.position;
     }
 }
 

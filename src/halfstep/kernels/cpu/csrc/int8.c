@@ -208,9 +208,9 @@ static void task(const void *job, int64_t index, void *scratch) {
 
 EXPORT int int8_matmul(const float *x, const int32_t *panels, const float *bias, float *out, int64_t rows,
                        int64_t inputs, int64_t outputs, int64_t taps, int64_t stride, int64_t activation,
-                       int64_t has_dot, int64_t block, const float *centres, const float *gains) {
+                       int64_t has_dot, int64_t block, const float *centres, const float *gains, int64_t bf16) {
     const int64_t blocks = ceil_div(inputs, block);
     Matmul job = {x, panels, bias, out, rows, inputs, outputs, taps, stride, activation, has_dot,
-                  blocks * (block / 4 + 1), taps * blocks * (block / 4 + 2) * PANEL, centres, gains, block};
+                  blocks * (block / 4 + 1), taps * blocks * (block / 4 + 2) * PANEL, centres, gains, block, bf16};
     return run_matmul(task, &job);
 }

@@ -7,10 +7,10 @@
 int panel_product(const float *x, float *panels, const float *bias, float *out, int64_t rows, int64_t outputs,
                   int64_t inputs, int64_t row_step, int64_t activation);
 int bf16_matmul(const float *x, const int32_t *panels, const float *bias, float *out, int64_t rows, int64_t inputs,
-                int64_t outputs, int64_t taps, int64_t stride, int64_t activation, int64_t has_dot);
+                int64_t outputs, int64_t taps, int64_t stride, int64_t activation, int64_t has_dot, int64_t bf16);
 int int8_matmul(const float *x, const int32_t *panels, const float *bias, float *out, int64_t rows, int64_t inputs,
                 int64_t outputs, int64_t taps, int64_t stride, int64_t activation, int64_t has_dot, int64_t block,
-                const float *centres, const float *gains);
+                const float *centres, const float *gains, int64_t bf16);
 
 enum { FP32, BF16, INT8 };
 
@@ -27,9 +27,9 @@ static inline int multiply(const Matrix *m, const float *x, float *out, int64_t 
     if (m->format == FP32)
         return panel_product(x, m->panels, m->bias, out, rows, m->outputs, m->inputs, m->inputs, activation);
     if (m->format == BF16)
-        return bf16_matmul(x, m->panels, m->bias, out, rows, m->inputs, m->outputs, 1, 1, activation, m->has_dot);
+        return bf16_matmul(x, m->panels, m->bias, out, rows, m->inputs, m->outputs, 1, 1, activation, m->has_dot, false);
     return int8_matmul(x, m->panels, m->bias, out, rows, m->inputs, m->outputs, 1, 1, activation, m->has_dot, m->block,
-                       m->centres, m->gains);
+                       m->centres, m->gains, false);
 }
 
 static inline void normalize(Norm norm, const float *x, float *out, int64_t width, float eps) {
