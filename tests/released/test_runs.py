@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 import halfstep
+from halfstep.engine.checkpoints import PROGRESS
 from halfstep.observe.record import read_record
 from halfstep.observe.report import write_report
 
@@ -73,3 +74,17 @@ def test_onnx_metadata_keeps_its_keys_and_values(name, model, tmp_path):
             assert json.loads(metadata[key]).items() >= json.loads(value).items()
         else:
             assert metadata[key] == value
+
+
+def test_a_run_of_a_recipe_that_has_changed_resumes_with_its_command(tmp_path, said):
+    (text := tmp_path / "text.txt").write_text("To be, or not to be, that is the question. " * 200)
+    small, flags = ["model.layers=1"], {"train": text, "out": tmp_path / "run"}
+    halfstep.train(
+        "shakespeare", [*small, "optimizer.name=adamw", "optimizer.lr=0.002"], max_steps=2, **flags
+    )
+    path = tmp_path / "run/checkpoints/step-00000002" / PROGRESS
+    saved = read(path)
+    del saved["checksum"], saved["progress"]["hashes_dropout"]
+    path.write_text(json.dumps(saved | {"format_version": 2}))
+    assert halfstep.train("shakespeare", small, max_steps=3, **flags).steps == 3
+    assert "resuming after step 2" in said.text and "differ" not in said.text

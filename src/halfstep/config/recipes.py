@@ -7,6 +7,13 @@ from halfstep.config.document import nearest
 from halfstep.errors import UserError
 
 FOLDER = Path(__file__).resolve().parents[1] / "recipes"
+_EARLIER = {
+    "an4-best": [
+        *("optimizer.name=adamw", "optimizer.lr=0.005"),
+        *("trainer.max_steps=10800", "trainer.val_every_steps=1200"),
+    ],
+    "shakespeare": ["optimizer.name=adamw", "optimizer.lr=0.002"],
+}
 
 
 def list_recipes() -> dict[str, str]:
@@ -35,3 +42,8 @@ def find_config(source: str | Path) -> Path:
 def _first_comment(path: Path) -> str:
     lines = path.read_text(encoding="utf-8").splitlines()
     return next((line.lstrip("# ") for line in lines if line.startswith("#")), "")
+
+
+def earlier_settings(source: str) -> list[str]:
+    """Returns the overrides that make a recipe what it was when checkpoints had format 1 or 2."""
+    return [] if Path(source).is_file() else _EARLIER.get(source, [])

@@ -49,7 +49,7 @@ class Progress:
     kernels: dict[str, bool] = field(default_factory=dict)
     """Whether the run uses each of the GPU's kernels."""
     hashes_dropout: bool = True
-    """It is false in a run that began with checkpoints of format 1 or 2, which so keeps its masks."""
+    """It is false in a run that began with checkpoints of format 1 or 2, which keeps its masks and recipe."""
 
 
 _PROGRESS = TypeAdapter(Progress)

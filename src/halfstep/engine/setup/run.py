@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from halfstep.config.document import Document, walk
+from halfstep.config.recipes import earlier_settings
 from halfstep.config.task_spec import task_spec
 from halfstep.config.training import BasePrecision, TrainingConfig
 from halfstep.data.loader import loader_threads
@@ -151,6 +152,9 @@ class Setup:
             note(f"the config has {counted(count, 'key')} without effect here; `halfstep check` lists them")
         fresh = ResumeState(RunFolder.numbered(loaded.config, newest=False))
         self.resume = find_resume_state(loaded.config, named) if resumes else fresh
+        if not self.resume.progress.hashes_dropout and (earlier := earlier_settings(request.source)):
+            note("the recipe has changed since this run began, and the run keeps the earlier one")
+            loaded = replace(request, overrides=[*earlier, *request.overrides]).load(earlier_init)
         self.device = choose_device(loaded.config.trainer.device, is_required=flags.get("device") == "cuda")
         progress = self.resume.progress
         self.resume.refuse_other_task(loaded.config.task)
