@@ -23,6 +23,7 @@ from halfstep.kernels.ctc import ctc_losses
 from halfstep.kernels.gating import gated, glu
 from halfstep.kernels.layer_norm import Branch, add_and_norm
 from halfstep.kernels.layout import PackedLayout
+from halfstep.kernels.linear import batched_matmul
 from halfstep.kernels.momentum import norms_of, scaled_momentum_step
 from halfstep.kernels.prepacked import Bf16, Int8, prepack
 from halfstep.kernels.rope import grouped_to_qkv
@@ -115,6 +116,7 @@ def run_every_operator():
         ctc_losses(x.log_softmax(1), layout, [[1, 2], [3]]),
         gated(x, "silu", parameter(70, 8)),
         glu(x),
+        Branch(parameter(70, 8), vector, 0.5, 0.1).added_to(x),
         add_and_norm(x, Branch(parameter(70, 8), vector), vector, vector, 1e-5, torch.bfloat16)[1],
         norm.activate([norm.batch_norm(x, layout, vector, vector, 1e-5)[0]], layout, "relu"),
         norm.activate([norm.group_norm(x, layout, 2, vector, vector, 1e-5)], layout, "silu", 0.1),
@@ -126,6 +128,7 @@ def run_every_operator():
     ]
     sum(output.sum() for output in outputs).backward()
     scaled_momentum_step(norms_of(x.detach()), *([torch.randn(5)] for _ in range(3)), 0.9, 0.1, 0.1)
+    batched_matmul(torch.randn(2, 64, 5), torch.randn(2, 5, 3))
     filtered_spectrum(torch.randn(99), torch.tensor([0, 9]), torch.ones(12), 16, 2, torch.rand(3, 9))
     separable = StridedConv(4, 4, True, False)
     initialize(separable, 0)
