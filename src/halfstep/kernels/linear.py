@@ -43,5 +43,8 @@ def add_linear(out: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 def batched_matmul(
     a: Tensor, b: Tensor, start: Tensor | None = None, beta: float = 1.0, alpha: float = 1.0
 ) -> Tensor:
-    """Returns `a @ b` for stacks of matrices or, only with `start`, `beta * start + alpha * a @ b`."""
+    """Returns `a @ b` for stacks of matrices or, only with `start`, `beta * start + alpha * a @ b`.
+
+    The C kernel has no gradient.
+    """
     return a @ b if start is None else torch.baddbmm(start, a, b, beta=beta, alpha=alpha)

@@ -46,12 +46,12 @@ def _convolve_channels(
 
 
 def convolve_sequence(x: Tensor, weight: Tensor, axis: ConvAxis) -> Tensor | None:
-    if not beats_blas(x):
+    if x.shape[1] % weight.shape[1] or not beats_blas(x):
         return None
     if (groups := x.shape[1] // weight.shape[1]) > 1:
         widths = (weight.shape[1], len(weight) // groups)
         is_supported = axis.stride == axis.dilation == 1 and axis.outputs(len(x)) > 0
-        is_supported &= x.shape[1] % weight.shape[1] == 0 and all(n >= 16 and n % 2 == 0 for n in widths)
+        is_supported &= all(n >= 16 and n % 2 == 0 for n in widths)
         return GroupedConvolution.apply(x, weight, axis.before, axis.after) if is_supported else None
     return Im2col.apply(x[:, None], weight[..., None], None, axis, ConvAxis(), None, x.dtype, False)[:, 0]
 

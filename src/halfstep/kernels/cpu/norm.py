@@ -13,8 +13,9 @@ from halfstep.kernels.dropout import draw_seed
 from halfstep.kernels.layout import Layout, PackedLayout
 from halfstep.kernels.linear import Matmul
 from halfstep.kernels.norm import Affine, group_statistics
+from halfstep.kernels.prepacked import FUSED_ACTIVATIONS
 
-ACTIVATIONS = ["identity", "gelu", "silu", "relu"]  # in the order of the enum in activation.h
+ACTIVATIONS = [name or "identity" for name in FUSED_ACTIVATIONS]
 
 
 def batch_norm(

@@ -41,7 +41,7 @@ static void first_row(const Job *job, float *to, const float *features, int64_t 
         for (int64_t band = 0; band < halved(job, bands); band++) {
             vec sum = taps[9];
             UNROLL for (int n = 0; n < 9; n++) sum += taps[n] * rows[n / 3][2 * band + n % 3];
-            store(to, band * channels + c, count, false, choose(sum < 0.0f, splat(0), sum));
+            store(to, band * channels + c, count, false, rectified(sum));
         }
     );
 }
@@ -100,7 +100,7 @@ INLINE void row_gradients(const Job *job, float *sums, const float *features, in
         for (int64_t band = 0; band < bands; band++) {
             vec sum = has_first ? taps[9] : load(job->x, (row * bands + band) * channels + c, count, bf16);
             if (has_first) UNROLL for (int n = 0; n < 9; n++) sum += taps[n] * features[n / 3 * pitch + 2 * band + n % 3];
-            inputs[before + band] = has_first ? choose(sum < 0.0f, splat(0), sum) : sum;
+            inputs[before + band] = has_first ? rectified(sum) : sum;
         }
         for (int i = 0; i < 3; i++) {
             if (!grads[i]) continue;

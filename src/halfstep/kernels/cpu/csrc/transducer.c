@@ -22,7 +22,7 @@ typedef struct {
 INLINE vec joint_activation(const JointJob job, const int64_t *rows, int64_t at, int count) {
     const vec x = load(job.frames, rows[0] * job.width + at, count, job.bf16)
                 + load(job.predictions, rows[1] * job.width + at, count, job.bf16);
-    if (job.activation == RELU) return choose(x < 0.0f, splat(0), x);
+    if (job.activation == RELU) return rectified(x);
     const float gain = job.activation == TANH ? 2 : 1;  // tanh x = 2 sigmoid 2x - 1
     const vec power = x * -gain;
     return gain / (1.0f + exponential(choose(power > 40.0f, splat(40), power))) - (gain - 1);
